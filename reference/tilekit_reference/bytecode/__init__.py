@@ -1,0 +1,5 @@
+"""Reads Tile IR bytecode."""
+
+from .decoder import VERSION, decode
+
+__all__ = ["VERSION", "decode"]

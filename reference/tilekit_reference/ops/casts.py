@@ -1,0 +1,93 @@
+"""Conversions between element types, and reinterpretations of bits."""
+
+import numpy as np
+
+from ..elements import F32, F64, I1, TF32, UNSIGNED, Array, Element, unsigned
+from ..floats import narrow, widen
+from ..ir import Op
+from .integer import read
+from .table import Execute, elementwise, expand, pure
+
+
+@elementwise("assume", "int_to_ptr", "ptr_to_int", "ptr_to_ptr")
+def _unchanged(op: Op) -> Execute:
+    return lambda tile: tile
+
+
+@elementwise("bitcast")
+def _bitcast(op: Op) -> Execute:
+    dtype = op.type.element.dtype
+    return lambda tile: tile.view(dtype)
+
+
+@elementwise("exti", "trunci")
+def _resize(op: Op) -> Execute:
+    dtype, signed = op.type.element.dtype, op.attributes.get("signed", True)
+    if op.type.element is I1:
+        return lambda tile: tile & 1 != 0
+    return lambda tile: read(tile, signed).astype(dtype)
+
+
+@elementwise("ftof")
+def _float_to_float(op: Op) -> Execute:
+    source, target = op.operands[0].type.element, op.type.element
+    rounding = op.attributes["rounding"]
+    return lambda tile: narrow(widen(tile, source), target, rounding)
+
+
+@elementwise("itof")
+def _integer_to_float(op: Op) -> Execute:
+    target, signed = op.type.element, op.attributes["signed"]
+    carrier = np.float32 if target is F32 else np.float64
+    return lambda tile: narrow(read(tile, signed).astype(carrier), target)
+
+
+@elementwise("ftoi")
+def _float_to_integer(op: Op) -> Execute:
+    source, target = op.operands[0].type.element, op.type.element
+    if target is I1:
+        return lambda tile: widen(tile, source) != 0
+    dtype = target.dtype if op.attributes["signed"] else UNSIGNED[target.dtype.itemsize]
+    limits = np.iinfo(dtype)
+    for_nan = _integer_for_nan(source, target).view(dtype)
+
+    def saturate(tile: Array) -> Array:
+        values = widen(tile, source).astype(np.float64)
+        result = values.astype(dtype)
+        inside = (values > limits.min) & (values < limits.max)
+        if not inside.all():
+            result[values <= limits.min] = limits.min
+            result[values >= limits.max] = limits.max
+            result[np.isnan(values)] = for_nan
+        return result.view(target.dtype)
+
+    return saturate
+
+
+def _integer_for_nan(source: Element, target: Element) -> Array:
+    top_bit = source is F64 or target.bits == 64
+    return np.array(np.iinfo(target.dtype).min if top_bit else 0, target.dtype)
+
+
+@pure("pack", "unpack")
+def _repack(op: Op) -> Execute:
+    source, target = op.operands[0].type, op.type.element
+
+    def repack(tile: Array) -> Array:
+        data = np.ascontiguousarray(expand(tile, source.shape)).view(np.uint8)
+        if source.element.bits == 4:
+            data = data[:, 0::2] & 15 | data[:, 1::2] << 4
+        if target.bits == 4:
+            data = np.stack([data & 15, data >> 4], axis=-1).reshape(len(data), -1)
+        return data.view(target.dtype)
+
+    return repack
+
+
+def from_bits(bits: Array, element: Element) -> Array:
+    """Stored values from the unsigned integers that the bytecode writes for them."""
+    if element is TF32:
+        bits = bits << 13
+    if element is I1:
+        return bits != 0
+    return unsigned(bits).astype(UNSIGNED[element.dtype.itemsize]).view(element.dtype)

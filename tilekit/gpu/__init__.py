@@ -1,0 +1,1 @@
+"""The GPU backend: tileiras, the CUDA driver, streams and launches."""

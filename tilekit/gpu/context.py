@@ -1,0 +1,116 @@
+"""CutileContext: a borrowed device and stream, with guards that order and keep arrays."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from .. import arrays
+from ..errors import ArgumentError, CompilerError
+from . import driver, streams, tileiras
+
+bundled: set[str] = set()
+"""Architectures that a loaded bundle serves, for which no compiler is needed."""
+_in_flight: list[tuple[int, int, Any]] = []
+"""A device, an event, and what must stay alive until the event has happened."""
+_releasing = threading.Lock()
+
+
+def check_compiler(architecture: str) -> tileiras.Compiler:
+    compiler = tileiras.find()
+    if not compiler.architectures:
+        raise CompilerError(
+            f"tileiras at {compiler.path} lists no architectures in its --help, so it cannot serve"
+            f" {architecture}. Reinstall it, or set CUTILE_TILEIRAS_PATH to a working one."
+        )
+    compiler.require(architecture)
+    return compiler
+
+
+class CutileContext:
+    """A device and a stream that belong to the caller. Launch with `kernel[grid, context]`."""
+
+    def __init__(self, device: Any = None, stream: Any = None) -> None:
+        parsed = streams.parse(stream) or streams.Stream(0)
+        self.device_index = _device_number(device, parsed)
+        self.architecture = driver.device(self.device_index).architecture
+        self.cuda_stream = streams.choose(parsed, (), self.device_index)
+        self._stream = stream  # some libraries destroy a stream with its last reference
+        if self.architecture not in bundled:
+            check_compiler(self.architecture)
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.cuda_stream
+
+    def read(self, *arrays: Any, stream: Any = None) -> AbstractContextManager[None]:
+        """Guards launches that read the arrays, whose other work is on `stream`.
+
+        The launches wait for the arrays' earlier work, later work waits for the launches, and the
+        memory stays alive until they end. `stream` defaults to each array's own.
+        """
+        return self._guard(arrays, stream, writes=False)
+
+    def write(self, *arrays: Any, stream: Any = None) -> AbstractContextManager[None]:
+        """As `read`, for arrays that the launches write."""
+        return self._guard(arrays, stream, writes=True)
+
+    def synchronize(self) -> None:
+        """Waits for the stream, and lets go of the arrays that guards have kept alive."""
+        with driver.on_device(self.device_index):
+            driver.call("cuStreamSynchronize", self.cuda_stream)
+        _release_finished()
+
+    @contextmanager
+    def _guard(self, guarded: tuple[Any, ...], stream: Any, writes: bool) -> Iterator[None]:
+        views = [arrays.require(f"arrays[{i}]", array) for i, array in enumerate(guarded)]
+        for view in views:
+            if view.device != self.device_index:
+                raise ArgumentError(
+                    f"Argument `{view.name}` is not on this context's device,"
+                    f" cuda:{self.device_index}. Move it there."
+                )
+            if writes and not view.writable:
+                raise ArgumentError(f"Argument `{view.name}` is read-only. Guard it with `read`.")
+        named = streams.parse(stream)
+        others = {named.handle} if named else set(map(streams.home, views))
+        with driver.on_device(self.device_index):
+            for other in others:
+                streams.order(other, self.cuda_stream)
+        try:
+            yield
+        finally:
+            with driver.on_device(self.device_index):
+                for other in others:
+                    streams.order(self.cuda_stream, other)
+            keep_alive(self.device_index, self.cuda_stream, views)
+
+
+def keep_alive(device: int, stream: int, memory: Any) -> None:
+    """Holds a reference until the work now on the stream has ended."""
+    with driver.on_device(device):
+        if driver.is_capturing(stream):  # a graph's memory is its owner's to keep
+            return
+        entry = device, driver.record_event(stream), memory
+    _release_finished()
+    with _releasing:
+        _in_flight.append(entry)
+
+
+def _release_finished() -> None:
+    with _releasing:
+        for entry in list(_in_flight):
+            device, event, _ = entry
+            with driver.on_device(device), driver.outside_capture():
+                if driver.has_happened(event):
+                    _in_flight.remove(entry)
+                    driver.call("cuEventDestroy_v2", event)
+
+
+def _device_number(device: Any, stream: streams.Stream) -> int:
+    """From an int, "cuda:1", or a device of torch, CuPy or Numba."""
+    name = str(getattr(device, "id", device))
+    if device is None or name == "cuda":
+        return driver.current_device() if stream.device is None else stream.device
+    if not (number := name.removeprefix("cuda:")).isdecimal():
+        raise ArgumentError(f"`device` is {device!r}. Pass a CUDA device, or its number.")
+    return int(number)

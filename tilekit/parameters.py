@@ -1,0 +1,106 @@
+"""A kernel's parameters: what their annotations ask for, and how a call binds to them."""
+
+import inspect
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
+
+import cuda.tile as ct
+
+from .errors import ArgumentError
+
+_GRID = "filled in by tilekit"
+ConstantGrid = Annotated[tuple[int, int, int], ct.ConstantAnnotation(), _GRID]
+"""Annotates a parameter that callers leave out and that receives the grid, as a constant."""
+
+_INT64_SCALAR = get_args(ct.ScalarInt64)[1]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How one parameter, or one item of a tuple parameter, enters the key."""
+
+    constant: bool = False
+    hints: bool = True
+    int64: bool = False
+    static_shape: tuple[int, ...] = ()
+    static_strides: tuple[int, ...] = ()
+    items: "tuple[Rule, ...] | None" = None
+    repeats: bool = False
+
+    def for_items(self, name: str, count: int) -> "tuple[Rule, ...]":
+        if self.items is None:
+            return (self,) * count
+        if not self.repeats and len(self.items) != count:
+            raise ArgumentError(
+                f"Argument `{name}` is a tuple of length {count}, and its annotation has length"
+                f" {len(self.items)}. Make them agree."
+            )
+        return self.items * count if self.repeats else self.items
+
+
+def _rule(annotation: Any, rule: Rule) -> Rule:
+    if get_origin(annotation) is Annotated:
+        annotation, *marks = get_args(annotation)
+        for mark in marks:
+            mark = mark.element if isinstance(mark, ct.ListAnnotation) else mark
+            if isinstance(mark, ct.ConstantAnnotation):
+                rule = replace(rule, constant=True)
+            elif isinstance(mark, type(_INT64_SCALAR)):
+                rule = replace(rule, int64=mark.dtype == ct.int64)
+            elif isinstance(mark, ct.ArrayAnnotation):
+                rule = replace(
+                    rule,
+                    int64=mark.index_dtype == ct.int64,
+                    static_shape=mark.static_shape_dims,
+                    static_strides=mark.static_stride_dims,
+                )
+    if get_origin(annotation) is not tuple:
+        return rule
+    items = get_args(annotation)
+    rules = tuple(_rule(item, rule) for item in items if item is not ...)
+    return replace(rule, items=rules, repeats=... in items)
+
+
+class Parameters:
+    def __init__(self, function: Callable[..., Any], do_not_specialize: Collection[str]) -> None:
+        self.kernel = function.__name__
+        declared = inspect.signature(function).parameters
+        self.annotations = get_type_hints(function, include_extras=True)
+        self.names = tuple(declared)
+        self.keyword_only = {name for name, p in declared.items() if p.kind is p.KEYWORD_ONLY}
+        if unknown := set(do_not_specialize) - set(declared):
+            raise ArgumentError(
+                f"`do_not_specialize` names {sorted(unknown)}, which {self.kernel} does not have."
+                f" Choose from {list(declared)}."
+            )
+        self.rules = tuple(
+            _rule(self.annotations.get(name), Rule(hints=name not in do_not_specialize))
+            for name in declared
+        )
+        self.grids = {n for n in declared if _GRID in get_args(self.annotations.get(n))}
+        passed = [parameter for name, parameter in declared.items() if name not in self.grids]
+        self._signature = inspect.Signature(passed)
+        self._defaults = {p.name: p.default for p in passed if p.default is not p.empty}
+        self._by_keyword = {p.name for p in passed if p.kind is not p.POSITIONAL_ONLY}
+        self.plain_count = -1 if self.grids or self.keyword_only else len(declared)
+        """With this many positional arguments and no others, there is nothing to bind."""
+
+    def bind(
+        self, grid: tuple[int, int, int], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, ...]:
+        """One value for each parameter, in order."""
+        if len(args) <= self.plain_count:  # inspect's binding would cost as much as a launch
+            rest = self.names[len(args) :]
+            given = self._defaults | kwargs
+            if all(name in rest and name in self._by_keyword for name in kwargs) and all(
+                name in given for name in rest
+            ):
+                return (*args, *[given[name] for name in rest])
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            names = ", ".join(self._signature.parameters)
+            raise ArgumentError(f"{self.kernel}({names}): {error}.") from None
+        bound.apply_defaults()
+        return tuple(grid if name in self.grids else bound.arguments[name] for name in self.names)
