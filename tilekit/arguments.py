@@ -1,7 +1,9 @@
 """Checks a launch's arguments, and derives its key and its flat list of run-time values."""
 
+import copy
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from enum import Enum
 from typing import Any, NamedTuple
@@ -57,6 +59,19 @@ class Arguments:
                     f"Argument `{view.name}` is an ArraySpec, which has no storage. Pass a real"
                     " array, or call warmup or key."
                 )
+
+    def moved(self, copies: dict[View, View], device: int) -> "Arguments":
+        """The same launch on copies of its arrays that keep their layout."""
+
+        def move(value: View | ArrayList | Scalar) -> View | ArrayList | Scalar:
+            if isinstance(value, ArrayList):
+                return ArrayList(value.name, [copies[view] for view in value.views])
+            return copies[value] if isinstance(value, View) else value
+
+        result = copy.copy(self)
+        result.values, result.views = list(map(move, self.values)), [copies[v] for v in self.views]
+        result.device = device
+        return result
 
     def _add(self, name: str, rule: Rule, value: Any) -> Aggregate | None:
         if isinstance(value, np.generic):
@@ -146,7 +161,7 @@ class Arguments:
         return tuple(tuple(self._leaves[member][0] for member in group) for group in ordered)
 
 
-def common_device(views: list[View]) -> int:
+def common_device(views: Sequence[View]) -> int:
     placed = {view.device: view for view in views if view.device != NOWHERE}
     if len(placed) > 1:
         places = (

@@ -1,7 +1,6 @@
 """Launches on the reference backend."""
 
 import os
-from collections.abc import Callable
 
 from tilekit_reference import Buffer
 from tilekit_reference.program import Argument
@@ -9,7 +8,7 @@ from tilekit_reference.sanitizer import Sanitizer
 
 from . import modes
 from .arguments import Arguments, ArrayList, Scalar
-from .arrays import View
+from .arrays import HOST, View
 from .gpu import staging, streams
 from .specialization import Family
 
@@ -26,19 +25,15 @@ def launch(
     # The sanitizer goes last, so that the others have seen an op by the time it raises.
     observers = [make() for make in (*mode.observers, sanitizer) if make]
 
-    def run(on_host: Callable[[View], View]) -> None:
-        program.run(grid, _flatten(arguments, on_host), mode.seed, observers)
-
     if arguments.device < 0:
-        run(lambda view: view)
-    else:
-        with staging.copied_to_host(arguments, stream, program.written) as copies:
-            run(copies.__getitem__)
+        program.run(grid, _flatten(arguments), mode.seed, observers)
+        return
+    with staging.copied_to_host(arguments, stream, program.written) as copies:
+        program.run(grid, _flatten(arguments.moved(copies, HOST)), mode.seed, observers)
 
 
-def _flatten(arguments: Arguments, on_host: Callable[[View], View]) -> list[Argument]:
+def _flatten(arguments: Arguments) -> list[Argument]:
     def buffer(view: View) -> Buffer:
-        view = on_host(view)
         return Buffer(view.name, view.on_host(), view.strides)
 
     flat: list[Argument] = []

@@ -20,15 +20,13 @@ _NAMES: dict[Any, str] = {dtype: name for name, dtype in NUMPY.items()}
 
 def name_of(dtype: Any) -> str | None:
     """The name of a NumPy, torch or cuTile dtype, or None if no array can have it."""
-    if name := _NAMES.get(dtype):
-        return name
     if isinstance(dtype, np.dtype):
-        return None
+        return _NAMES.get(dtype)
     text = str(dtype).removeprefix("torch.")
     if (name := "bool_" if text == "bool" else text) in NUMPY:
         return name
     try:
-        return None if dtype is None else _NAMES.get(np.dtype(dtype))
+        return _NAMES.get(np.dtype(dtype)) if isinstance(dtype, str | type) else None
     except TypeError:
         return None
 

@@ -19,7 +19,7 @@ from .keys import CacheKey, Options
 from .parameters import Parameters
 from .specialization import Family
 
-_LARGEST_GRID = 2**24 - 1
+LARGEST_GRID = 2**24 - 1
 
 
 @overload
@@ -71,7 +71,7 @@ class TileKernel:
         return self._variants.setdefault(frozen, TileKernel(self._family, frozen))
 
     def __getitem__(self, config: Any) -> "Launcher":
-        if type(config) is int and 0 <= config <= _LARGEST_GRID:
+        if type(config) is int and 0 <= config <= LARGEST_GRID:
             return Launcher(self, (config, 1, 1), None)
         if modes.current.get().dry:
             return Launcher(self, (0, 0, 0), None)
@@ -96,7 +96,7 @@ def _grid(grid: Any) -> tuple[int, int, int]:
         sizes = [*map(operator.index, grid if isinstance(grid, tuple | list) else (grid,))]
     except TypeError:
         sizes = []
-    if not 1 <= len(sizes) <= 3 or min(sizes) < 0 or max(sizes) > _LARGEST_GRID:
+    if not 1 <= len(sizes) <= 3 or min(sizes) < 0 or max(sizes) > LARGEST_GRID:
         raise ArgumentError(
             f"`grid` is {grid!r}. Pass an int, or a tuple of one to three ints, each from 0 to"
             f" 2^24 - 1. A raw stream handle needs a tuple grid: kernel[(n,), handle]."

@@ -35,5 +35,7 @@ def _type_problems(op: Op) -> Iterator[str]:
 
 
 def _op_problems(op: Op) -> Iterator[str]:
+    if op.name in ("absf", "negf", "maxf", "minf") and op.type.element not in _ARITHMETIC:
+        yield f"{op.type.element} has no arithmetic. Convert it with astype first"
     if op.name.startswith("multimem"):
         yield "Multicast (ct.multicast_*) needs several GPUs; the reference backend cannot run it"

@@ -77,7 +77,7 @@ def launch(
         if arguments.device == HOST:
             written = specialization.written()
             with staging.copied_to_device(arguments, device, handle, written) as copies:
-                submit([_moved(value, copies) for value in arguments.values])
+                submit(arguments.moved(copies, device).values)
             return specialization
         others = streams.pending(arguments.views, stream)
         for other in others:
@@ -86,12 +86,6 @@ def launch(
         for other in others:
             streams.order(handle, other)
     return specialization
-
-
-def _moved(value: View | ArrayList | Scalar, copies: dict[View, View]) -> View | ArrayList | Scalar:
-    if isinstance(value, ArrayList):
-        return ArrayList(value.name, [copies[view] for view in value.views])
-    return copies[value] if isinstance(value, View) else value
 
 
 def bind(

@@ -1,0 +1,111 @@
+"""A whole expert layer on one GPU, and routing alone. Models, tiles and timing are the yardstick's.
+
+tilekit's time includes its routing. Triton's routing is not timed, and each of its two GEMMs uses
+the tile that is fastest for it.
+    python moe_layer.py [model ...]
+"""
+
+import statistics
+import sys
+
+import torch
+import triton
+import triton.language as tl
+from moe_yardstick import MODELS, TOKENS, TRITON_TILES, timed, with_triton
+from triton.testing import do_bench
+
+from tilekit.moe import MoeRouting, expert_layer
+
+
+@triton.jit
+def swiglu(rows, out, INNER: tl.constexpr, WIDTH: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    gate = tl.load(rows + row * 2 * INNER + columns, columns < INNER).to(tl.float32)
+    up = tl.load(rows + (row * 2 + 1) * INNER + columns, columns < INNER).to(tl.float32)
+    tl.store(
+        out + row * INNER + columns, (gate * tl.sigmoid(gate) * up).to(tl.bfloat16), columns < INNER
+    )
+
+
+@triton.jit
+def weighted_sum(rows, scales, out, HIDDEN: tl.constexpr, TOP_K: tl.constexpr):
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * 1024 + tl.arange(0, 1024)
+    total = tl.zeros((1024,), tl.float32)
+    for choice in tl.static_range(TOP_K):
+        route = token * TOP_K + choice
+        total += tl.load(rows + route * HIDDEN + columns).to(tl.float32) * tl.load(scales + route)
+    tl.store(out + token * HIDDEN + columns, total.to(tl.bfloat16))
+
+
+def fastest_gemm(x, weights, ids, top_k):
+    runs = [with_triton(x, weights, ids, top_k, *tile) for tile in TRITON_TILES]
+    expected = runs[0]().float()
+    return min(runs, key=lambda run: timed(run, expected))
+
+
+def triton_layer(x, gate_up, down, ids, scales):
+    (tokens, top_k), (_, hidden, inner) = ids.shape, down.shape
+    activated, out = x.new_empty(ids.numel(), inner), torch.empty_like(x)
+    width = min(1024, triton.next_power_of_2(inner))
+    first = fastest_gemm(x, gate_up, ids.flatten(), top_k)
+
+    def activate():
+        swiglu[len(activated), triton.cdiv(inner, width)](first(), activated, inner, width)
+
+    activate()
+    second = fastest_gemm(activated, down, ids.flatten(), 1)
+
+    def run():
+        activate()
+        weighted_sum[tokens, hidden // 1024](second(), scales, out, hidden, top_k)
+        return out
+
+    return run
+
+
+def measure_layer(gate_up, down, top_k, tokens):
+    experts, _, hidden = gate_up.shape
+    x = torch.randn(tokens, hidden, device="cuda", dtype=torch.bfloat16) / hidden**0.5
+    scales, ids = torch.rand(tokens, experts, device="cuda").topk(top_k)
+    peer = triton_layer(x, gate_up, down, ids, scales)
+    expected = peer().float()
+
+    def ours():
+        return expert_layer(x, gate_up, down, MoeRouting(ids, experts), scales)
+
+    # Both sides round to bf16 three times, at different places.
+    return timed(peer, expected), timed(ours, expected, tolerance=1e-2)
+
+
+def measure_routing(tokens):
+    ids = torch.rand(tokens, 256, device="cuda").topk(8).indices.int()
+    MoeRouting(ids, 256)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        MoeRouting(ids, 256)
+    return do_bench(graph.replay, warmup=3, rep=15, return_mode="median") * 1e3
+
+
+def main(models):
+    print(torch.cuda.get_device_name())
+    for tokens in (16, 512, 4096):
+        print(f"routing, top_k 8, 256 experts, {tokens:5} tokens: {measure_routing(tokens):.1f}")
+    ratios = []
+    for model in models or MODELS:
+        experts, top_k, n, k = MODELS[model]
+        gate_up, down = (
+            torch.randn(experts, *shape, device="cuda", dtype=torch.bfloat16)
+            for shape in ((n, k), (k, n // 2))
+        )
+        for tokens in TOKENS:
+            peer, ours = measure_layer(gate_up, down, top_k, tokens)
+            ratios.append(ours / peer)
+            print(
+                f"{model:16} {tokens:5} triton {peer:7.1f} ours {ours:7.1f} ratio {ratios[-1]:.2f}"
+            )
+    mean = statistics.geometric_mean(ratios)
+    print(f"time over Triton: geometric mean {mean:.2f}, worst {max(ratios):.2f}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,53 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import tilekit
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def cache_off():
+    yield
+    tilekit.jit_cache.disable()
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs a script, or command-line arguments, in a new interpreter inside tmp_path."""
+
+    def run(*arguments, script=None, check=True, stdin="", **environment):
+        if script:
+            (tmp_path / "script.py").write_text(textwrap.dedent(script))
+        result = subprocess.run(
+            [sys.executable, *map(str, arguments or ["script.py"])],
+            cwd=tmp_path,
+            env=os.environ | {name: str(value) for name, value in environment.items()},
+            input=stdin,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert not check or result.returncode == 0, result.stdout + result.stderr
+        return result
+
+    return run
+
+
+@pytest.fixture
+def root():
+    return Path(__file__).parent.parent

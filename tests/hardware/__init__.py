@@ -1,0 +1,1 @@
+"""Programs whose results are compared between the backends, live or from a recording."""

@@ -1,0 +1,115 @@
+"""A stable counting sort of routes by expert, with each expert's run padded to whole blocks.
+
+    slots[s]       the route in slot s, or -1 for padding
+    owners[b]      the expert of block b; `experts` for inactive routes; -1 if the block is unused.
+                   One more entry holds the number of blocks in use
+    positions[r]   the slot of route r
+
+No step uses atomics, so the order never varies.
+"""
+
+import cuda.tile as ct
+
+from ..kernel import tile_kernel
+
+Int = ct.Constant[int]
+CHUNK = 128
+SCAN_ROWS, SCAN_COLUMNS = 256, 8
+_FILL = 1024
+_VARYING = ("ids", "slots", "owners", "positions", "routes", "experts")
+
+
+def _buckets(ids: ct.Array, routes: int, experts: int) -> tuple[ct.Tile, ct.Tile]:
+    """This block's routes, and the bucket of each: its expert, `experts`, or -1 past the end."""
+    route = ct.bid(0) * CHUNK + ct.arange(CHUNK, dtype=ct.int32)
+    wide = ids.get_raw_memory().load_offset(route, mask=route < routes).astype(ct.int64)
+    bucket = ct.where((wide >= 0) & (wide < experts), wide.astype(ct.int32), experts)
+    return route, ct.where(route < routes, bucket, -1)
+
+
+def _count(pairs: ct.Tile) -> ct.Tile:
+    return ct.sum(pairs.astype(ct.int32), axis=1)
+
+
+def _rank(bucket: ct.Tile) -> ct.Tile:
+    """How many earlier routes of the chunk share each route's bucket."""
+    lane = ct.arange(CHUNK, dtype=ct.int32)
+    return _count((bucket[:, None] == bucket[None, :]) & (lane[:, None] > lane[None, :]))
+
+
+def _clear(array: ct.Array) -> None:
+    for tile in range(ct.bid(0), ct.cdiv(array.shape[0], _FILL), ct.num_blocks(0)):
+        ct.store(array, (tile,), ct.full((_FILL,), -1, ct.int32))
+
+
+def _place(
+    slots: ct.Array, owners: ct.Array, positions: ct.Array, route: ct.Tile, bucket: ct.Tile,
+    slot: ct.Tile, ROWS: int,
+) -> None:  # fmt: skip
+    ct.scatter(positions, route, slot)
+    ct.scatter(slots, slot, route, mask=bucket >= 0)
+    ct.scatter(owners, slot // ROWS, bucket, mask=(bucket >= 0) & (slot % ROWS == 0))
+
+
+@tile_kernel(do_not_specialize=_VARYING, num_worker_warps=8)
+def route_one_chunk(
+    ids: ct.Array, slots: ct.Array, owners: ct.Array, positions: ct.Array, routes: int,
+    experts: int, ROWS: Int,
+) -> None:  # fmt: skip
+    """The whole sort in one block, for the few routes of a decoding step."""
+    route, bucket = _buckets(ids, routes, experts)
+    _clear(slots)
+    _clear(owners)
+    rank = _rank(bucket)
+    opens_block = (bucket >= 0) & (rank % ROWS == 0)
+    opener = ct.where(opens_block, bucket, experts + 1)
+    slot = _count(opener[None, :] < bucket[:, None]) * ROWS + rank
+    _place(slots, owners, positions, route, bucket, slot, ROWS)
+    ct.scatter(owners, owners.shape[0] - 1, ct.sum(opens_block.astype(ct.int32)))
+
+
+@tile_kernel(do_not_specialize=_VARYING)
+def count_routes(
+    ids: ct.Array, slots: ct.Array, owners: ct.Array, positions: ct.Array, counts: ct.Array,
+    routes: int, experts: int, BUCKETS: Int,
+) -> None:  # fmt: skip
+    """Counts each chunk's routes by bucket, and leaves their ranks in `positions`."""
+    route, bucket = _buckets(ids, routes, experts)
+    _clear(slots)
+    _clear(owners)
+    ct.store(counts, (ct.bid(0), 0), ct.zeros((1, BUCKETS), ct.int32), allow_tma=False)
+    rank = _rank(bucket)
+    ct.scatter(positions, route, rank)
+    total = _count(bucket[:, None] == bucket[None, :])
+    ct.scatter(counts, (ct.bid(0), bucket), total, mask=rank == 0)
+
+
+@tile_kernel
+def scan_counts(counts: ct.Array) -> None:
+    """Turns each count into the sum over earlier chunks. The last row receives the totals."""
+    column, chunks = ct.bid(0), counts.shape[0] - 1
+    total = ct.zeros((1, SCAN_COLUMNS), ct.int32)
+    for tile in range(ct.cdiv(chunks + 1, SCAN_ROWS)):
+        row = tile * SCAN_ROWS + ct.arange(SCAN_ROWS, dtype=ct.int32)
+        own = ct.load(counts, (tile, column), (SCAN_ROWS, SCAN_COLUMNS), allow_tma=False)
+        own = ct.where(row[:, None] < chunks, own, 0)
+        ct.store(counts, (tile, column), total + ct.cumsum(own, 0) - own, allow_tma=False)
+        total += ct.sum(own, axis=0, keepdims=True)
+
+
+@tile_kernel(do_not_specialize=_VARYING)
+def place_routes(
+    ids: ct.Array, slots: ct.Array, owners: ct.Array, positions: ct.Array, counts: ct.Array,
+    routes: int, experts: int, BUCKETS: Int, ROWS: Int,
+) -> None:  # fmt: skip
+    route, bucket = _buckets(ids, routes, experts)
+    chunk, rank = ct.bid(0), ct.gather(positions, route)
+    totals = ct.load(counts, (counts.shape[0] - 1, 0), (1, BUCKETS), allow_tma=False)
+    earlier = ct.load(counts, (chunk, 0), (1, BUCKETS), allow_tma=False)
+    blocks = ct.cdiv(totals, ROWS)
+    # A tile cannot be indexed by a tile, so the first slots go through this chunk's own row.
+    first_slots = (ct.cumsum(blocks, 1) - blocks) * ROWS + earlier
+    ct.store(counts, (chunk, 0), first_slots, allow_tma=False)
+    _place(slots, owners, positions, route, bucket, ct.gather(counts, (chunk, bucket)) + rank, ROWS)
+    if chunk == 0:
+        ct.scatter(owners, owners.shape[0] - 1, ct.sum(blocks))
