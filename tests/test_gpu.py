@@ -134,7 +134,7 @@ def test_cupys_current_stream(add):
     (a, b, out), stream = tensors(), torch.cuda.Stream()
     arrays = [cupy.asarray(tensor) for tensor in (a, b, out)]
     delayed(stream, lambda: a.fill_(1))
-    with cupy.cuda.ExternalStream(stream.cuda_stream):
+    with cupy.cuda.Stream.from_external(CutileContext(0, stream)):
         add[2](*arrays)
     torch.cuda.synchronize()
     assert torch.equal(out, b + 1)
@@ -280,7 +280,7 @@ def test_warmup_launches_and_allocates_nothing():
     add, (a, b, out) = new_add(), tensors()
     allocated = torch.cuda.memory_allocated()
     add[2].warmup(a, b, out)
-    assert not out.any() and torch.cuda.memory_allocated() == allocated
+    assert torch.cuda.memory_allocated() == allocated and not out.any()
     with tilekit.frozen():
         add[2](a, b, out)
         with pytest.raises(RecompileError, match="`a`: length of axis 0"):

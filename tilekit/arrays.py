@@ -4,7 +4,7 @@ import math
 import operator
 import sys
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -124,6 +124,8 @@ def describe(name: str, array: Any) -> View | None:
         view = _from_numpy(name, array)
     elif is_tensor(array):
         view = _from_torch(name, array)
+    elif isinstance(array, View):
+        view = replace(array, name=name)
     elif isinstance(array, ArraySpec):
         dtype = _dtype_name(name, array.dtype)
         address = math.lcm(array.alignment, array.dtype.itemsize)
@@ -144,6 +146,13 @@ def describe(name: str, array: Any) -> View | None:
     if view.address % view.itemsize:
         raise _needs_copy(name, f"is not aligned to its {view.itemsize}-byte elements")
     return view
+
+
+def reshaped(view: View, shape: tuple[int, ...]) -> Any:
+    """A contiguous array under another shape, as a kernel argument."""
+    if type(view.owner) is np.ndarray or is_tensor(view.owner):
+        return view.owner.reshape(shape)
+    return replace(view, shape=shape, strides=contiguous(shape))
 
 
 def require(name: str, array: Any) -> View:

@@ -13,6 +13,8 @@ import cuda.tile as ct
 from cuda.tile import compilation
 from cuda.tile._cext import default_tile_context
 
+from tilekit_reference import VERSION
+from tilekit_reference.bytecode.rank_zero import mend_rank_zero
 from tilekit_reference.bytecode.tables import HIDDEN_FILE_PREFIX
 
 from .errors import ArgumentError, TilekitError
@@ -92,6 +94,11 @@ def export(
             bytecode_version=version,
             debug_info=debug_info,
         )
+        has_rank_zero = any(
+            isinstance(leaf, ArrayKey) and not leaf.shape for _, leaf in key._leaves
+        )
+        if has_rank_zero and version == VERSION:
+            return mend_rank_zero(output.getvalue())
         return output.getvalue()
 
     if not any(isinstance(leaf, ScalarKey) and leaf.divisor > 1 for _, leaf in key._leaves):
@@ -177,7 +184,7 @@ def _with_scalar_hints(
         )
 
     passed = [
-        f"{name}=" * (name in parameters.keyword_only) + (expression or name)
+        parameters.passing(name, expression or name)
         for name, expression in zip(parameters.names, _rebuild(key, hinted, joined), strict=True)
     ]
     source = (

@@ -14,12 +14,14 @@ from .arrays import HOST, NOWHERE
 from .errors import ArgumentError
 from .gpu import driver, streams
 from .gpu import launch as gpu
-from .gpu.shortcuts import Shortcuts
+from .gpu.shortcuts import MISSES, Shortcuts
 from .keys import CacheKey, Options
 from .parameters import Parameters
 from .specialization import Family
 
 LARGEST_GRID = 2**24 - 1
+_MOST_LAUNCHERS = 4096
+_INT = frozenset([int])
 
 
 @overload
@@ -57,6 +59,7 @@ class TileKernel:
         functools.update_wrapper(self, family.function)
         self._family, self._options = family, options
         self._shortcuts = Shortcuts(family.parameters)
+        self._launchers: dict[Any, Launcher] = {}
         self._variants: dict[Options, TileKernel] = {}
 
     @property
@@ -71,16 +74,24 @@ class TileKernel:
         return self._variants.setdefault(frozen, TileKernel(self._family, frozen))
 
     def __getitem__(self, config: Any) -> "Launcher":
-        if type(config) is int and 0 <= config <= LARGEST_GRID:
-            return Launcher(self, (config, 1, 1), None)
-        if modes.current.get().dry:
-            return Launcher(self, (0, 0, 0), None)
+        plain = type(config) is int or (
+            type(config) is tuple and _INT.issuperset(map(type, config))
+        )
+        if plain and (launcher := self._launchers.get(config)):
+            return launcher
         # `kernel[4, 2]` is a grid, so a raw stream handle needs a tuple before it.
         if type(config) is tuple and len(config) == 2:
             grid, stream = config
-            if isinstance(grid, tuple | list) or stream is None or streams.is_stream(stream):
-                return Launcher(self, _grid(grid), streams.parse(stream))
-        return Launcher(self, _grid(config), None)
+            if isinstance(grid, tuple | list) or not hasattr(stream, "__index__"):
+                return Launcher(self, self[grid]._grid, streams.parse(stream))
+        if modes.current.get().dry:
+            return Launcher(self, (0, 0, 0), None)
+        launcher = Launcher(self, _grid(config), None)
+        if plain:
+            if len(self._launchers) >= _MOST_LAUNCHERS:
+                self._launchers.clear()
+            self._launchers[config] = launcher
+        return launcher
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         name = self._family.parameters.kernel
@@ -117,13 +128,15 @@ class Launcher:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         kernel, grid = self._kernel, self._grid
-        parameters = kernel._family.parameters
-        if kwargs or len(args) != parameters.plain_count:
-            args = parameters.bind(grid, args, kwargs)
-        shortcuts = kernel._shortcuts
-        if shortcuts.known and shortcuts.launch(grid, self._stream, args):
-            return
+        if shortcut := kernel._shortcuts.launch:
+            try:
+                if shortcut(grid, self._stream, *args, **kwargs):
+                    return
+            except MISSES:
+                pass
         if not modes.current.get().dry:
+            parameters = kernel._family.parameters
+            args = parameters.bind(grid, args, kwargs)
             self._launch(Arguments(parameters, kernel._options, grid, args), args)
 
     def key(self, /, *args: Any, **kwargs: Any) -> CacheKey:

@@ -62,13 +62,18 @@ def _rule(annotation: Any, rule: Rule) -> Rule:
     return replace(rule, items=rules, repeats=... in items)
 
 
+class _Default(str):
+    def __repr__(self) -> str:
+        return f"defaults_[{str(self)!r}]"
+
+
 class Parameters:
     def __init__(self, function: Callable[..., Any], do_not_specialize: Collection[str]) -> None:
         self.kernel = function.__name__
         declared = inspect.signature(function).parameters
         self.annotations = get_type_hints(function, include_extras=True)
         self.names = tuple(declared)
-        self.keyword_only = {name for name, p in declared.items() if p.kind is p.KEYWORD_ONLY}
+        self._keyword_only = {name for name, p in declared.items() if p.kind is p.KEYWORD_ONLY}
         if unknown := set(do_not_specialize) - set(declared):
             raise ArgumentError(
                 f"`do_not_specialize` names {sorted(unknown)}, which {self.kernel} does not have."
@@ -81,22 +86,30 @@ class Parameters:
         self.grids = {n for n in declared if _GRID in get_args(self.annotations.get(n))}
         passed = [parameter for name, parameter in declared.items() if name not in self.grids]
         self._signature = inspect.Signature(passed)
-        self._defaults = {p.name: p.default for p in passed if p.default is not p.empty}
-        self._by_keyword = {p.name for p in passed if p.kind is not p.POSITIONAL_ONLY}
-        self.plain_count = -1 if self.grids or self.keyword_only else len(declared)
+        self.defaults = {p.name: p.default for p in passed if p.default is not p.empty}
+        self._plain_count = -1 if self.grids or self._keyword_only else len(declared)
         """With this many positional arguments and no others, there is nothing to bind."""
+
+    def passing(self, name: str, expression: str) -> str:
+        """Source text that passes an expression for a parameter."""
+        return f"{name}={expression}" if name in self._keyword_only else expression
+
+    def bare_signature(self) -> str:
+        """Source text for the parameters that callers pass. It reads defaults from `defaults_`."""
+        bare = [
+            p.replace(
+                annotation=p.empty, default=p.empty if p.default is p.empty else _Default(name)
+            )
+            for name, p in self._signature.parameters.items()
+        ]
+        return str(inspect.Signature(bare))[1:-1]
 
     def bind(
         self, grid: tuple[int, int, int], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any, ...]:
         """One value for each parameter, in order."""
-        if len(args) <= self.plain_count:  # inspect's binding would cost as much as a launch
-            rest = self.names[len(args) :]
-            given = self._defaults | kwargs
-            if all(name in rest and name in self._by_keyword for name in kwargs) and all(
-                name in given for name in rest
-            ):
-                return (*args, *[given[name] for name in rest])
+        if len(args) == self._plain_count and not kwargs:
+            return args
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:

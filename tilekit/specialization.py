@@ -115,6 +115,9 @@ class Family:
 
     def __init__(self, function: Callable[..., Any], parameters: Parameters) -> None:
         self.function, self.parameters = function, parameters
+        self.starts_early = False
+        """The kernel begins with ct.grid_dependency_control_wait, so it may be launched before
+        the one ahead of it has ended."""
         self.ready: dict[CacheKey, Specialization] = {}
         self._known: dict[CacheKey, Specialization] = {}
         self.living[id(self)] = self

@@ -7,7 +7,7 @@ import numpy as np
 
 from .elements import BF16, E8M0, F16, F32, F64, TF32, Array, Element, FloatFormat
 
-_SMALLEST_NORMAL_F32 = np.float32(2.0**-126)
+SMALLEST_NORMAL_F32 = np.float32(2.0**-126)
 _TO_INTEGER = {
     "even": np.rint,
     "zero": np.trunc,
@@ -48,7 +48,7 @@ def narrow(values: Array, element: Element, rounding: str = "even") -> Array:
 
 def flush(values: Array) -> Array:
     """Subnormal float32 values become zeros of the same sign."""
-    return np.where(np.abs(values) < _SMALLEST_NORMAL_F32, values * 0, values)
+    return np.where(np.abs(values) < SMALLEST_NORMAL_F32, values * 0, values)
 
 
 @cache

@@ -73,6 +73,8 @@ class Value:
     type: Any
     slot: int
     op: "Op | None" = None
+    number: int = -1
+    """What the bytecode calls it."""
 
 
 @dataclass(eq=False)
@@ -98,6 +100,8 @@ class Op:
     results: list[Value] = field(default_factory=list)
     attributes: dict[str, Any] = field(default_factory=dict)
     regions: list[Region] = field(default_factory=list)
+    span: slice = field(default_factory=lambda: slice(0))
+    """Its bytes in the function section."""
 
     @property
     def type(self) -> Tile:

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from . import elements as e
 from .errors import InvalidKernelError
 from .ir import Function, Op, Tile, TileView
+from .ops import ELEMENTWISE
 
 _MOST_ELEMENTS = 1 << 24
-_IEEE = ("even", "zero", "down", "up")
+_ANY_FLOAT = ("ftof", "ftoi", "bitcast")
 _ARITHMETIC = (e.F16, e.BF16, e.F32, e.F64)
 
 
@@ -27,6 +28,8 @@ def _type_problems(op: Op) -> Iterator[str]:
             if type.element is e.E2M1 and type.size % 2:
                 yield f"{type} must have an even number of elements"
         elif isinstance(type, TileView):
+            if not type.tile:
+                yield "A 0-d array has no tile views. Use ct.gather, ct.scatter or ct.atomic_add"
             if type.padding not in (None, "zero") and not type.tensor.element.format:
                 yield (
                     f"Padding with {type.padding} needs a floating-point array, not"
@@ -35,7 +38,15 @@ def _type_problems(op: Op) -> Iterator[str]:
 
 
 def _op_problems(op: Op) -> Iterator[str]:
-    if op.name in ("absf", "negf", "maxf", "minf") and op.type.element not in _ARITHMETIC:
-        yield f"{op.type.element} has no arithmetic. Convert it with astype first"
+    source = op.operands[0].type.element if op.name in ELEMENTWISE else None
+    if source and source.format and source not in _ARITHMETIC and op.name not in _ANY_FLOAT:
+        yield f"{source} has no arithmetic or comparisons. Convert it with astype first"
+    if op.name == "itof" and op.type.element is e.E8M0:
+        yield f"Integers do not convert to {e.E8M0}. Convert to float32 first"
+    between_halves = op.name == "ftof" and source is e.BF16 and op.type.element is e.F16
+    if between_halves and op.attributes["rounding"] not in ("even", "zero"):
+        yield "bf16 converts to f16 only with RoundingMode.RN or RZ"
+    if op.name == "iota" and op.type.size > 1 << op.type.element.bits:
+        yield f"{op.type.element} cannot count to {op.type.size}. Give arange a wider dtype"
     if op.name.startswith("multimem"):
         yield "Multicast (ct.multicast_*) needs several GPUs; the reference backend cannot run it"

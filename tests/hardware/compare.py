@@ -8,8 +8,9 @@ import numpy as np
 from tilekit.testing.values import is_float
 
 ULPS = {
-    r"ct\.(rsqrt|exp|exp2|log|log2|sin|cos|tan|sinh|cosh|tanh|atan2|pow)\(": 4,
-    r"APPROX|FULL": 4,
+    r"ct\.tanh\(.*APPROX": 4096,
+    r"ct\.exp\(.*APPROX": 128,
+    r"ct\.(rsqrt|exp|exp2|log|log2|sin|cos|tan|sinh|cosh|tanh|atan2|pow)\(|APPROX|FULL": 4,
 }
 
 

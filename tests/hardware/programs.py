@@ -27,6 +27,13 @@ DIRECTED = [f"ct.{op}({{}}, {{}}, rounding_mode=R.{mode})"
             for op in ("add", "mul", "truediv") for mode in ("RZ", "RM", "RP")]  # fmt: skip
 
 
+def cast(text, source, target):
+    if source in FLOATS and target not in (*FLOATS, "int32", "int64"):
+        # Out of range this is undefined, and the compiler's answer depends on the ops around it.
+        text = f"ct.minimum(ct.maximum({text}, {0 if 'uint' in target else -120}), 120)"
+    return text if source == target else f"{text}.astype(ct.{target})"
+
+
 class Writer:
     def __init__(self, draw, shape, variables):
         self.draw, self.shape, self.variables = draw, shape, variables
@@ -36,7 +43,7 @@ class Writer:
 
     def leaf(self, dtype):
         name = self.pick([*self.variables, "lanes"])
-        return name if self.variables.get(name) == dtype else f"{name}.astype(ct.{dtype})"
+        return cast(name, self.variables.get(name, "int32"), dtype)
 
     def tile(self, dtype, depth):
         if depth == 0:
@@ -52,7 +59,8 @@ class Writer:
                 template = self.pick(ANY + extra)
                 return template.format(*(sub() for _ in range(template.count("{}"))))
             case "cast":
-                return f"{sub(self.pick(NUMBERS))}.astype(ct.{dtype})"
+                source = self.pick(NUMBERS)
+                return cast(sub(source), source, dtype)
             case "where":
                 other, relation = self.pick(NUMBERS), self.pick(["<", "<=", "==", "!=", ">"])
                 return f"ct.where({sub(other)} {relation} {sub(other)}, {sub()}, {sub()})"

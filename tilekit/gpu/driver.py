@@ -23,6 +23,10 @@ class Device(NamedTuple):
     architecture: str
     multiprocessors: int
 
+    @property
+    def is_hopper_or_newer(self) -> bool:
+        return not self.architecture.startswith("sm_8")
+
 
 @cache
 def _load() -> ctypes.CDLL | str:

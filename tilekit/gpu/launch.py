@@ -70,7 +70,7 @@ def launch(
 
     def submit(values: Sequence[View | ArrayList | Scalar]) -> None:
         with tables.uploader(device, handle) as upload:
-            Packed(specialization.loaded[device], device, values, upload).aim(grid, handle).launch()
+            Packed(specialization, device, values, upload).aim(grid, handle).launch()
 
     with driver.on_device(device):
         specialization = _prepare(family, arguments, device, handle)
@@ -95,7 +95,7 @@ def bind(
     device, views = arguments.device, arguments.views
     handle = streams.choose(stream, views, device)
     with driver.on_device(device):
-        kernel = _prepare(family, arguments, device, handle).loaded[device]
+        specialization = _prepare(family, arguments, device, handle)
     if any(isinstance(value, ArrayList) for value in arguments.values):
         return None
     if any(view.stream and view.stream != (handle or 1) for view in views):
@@ -108,7 +108,7 @@ def bind(
         try:
             submit = by_stream[current()]
         except KeyError:
-            packed = Packed(kernel, device, arguments.values).aim(grid, current())
+            packed = Packed(specialization, device, arguments.values).aim(grid, current())
             submit = by_stream[current()] = packed.launch
         totals.hits += 1
         submit()

@@ -8,65 +8,71 @@ import numpy as np
 
 from ..arguments import ArrayList, Scalar
 from ..arrays import View
+from ..specialization import Specialization
 from . import driver
 
-# CUlaunchConfig: grid, block, no shared memory, stream, no attributes.
-_CONFIG = "<6I8xQ16x"
+# CUlaunchConfig: grid, block, no shared memory and the stream; then attributes and their count.
+_CONFIG, _ATTRIBUTES = "6I8xQ", "QQ"
 _SLOT = 8
 _FORMATS = {"bool_": "?7x", "int32": "i4x", "int64": "q", "float32": "f4x"}
+# A CUlaunchAttribute that turns programmatic stream serialization on.
+_EARLY_START = (ctypes.c_uint64 * 9)(6, 1)
 
 
 class Packed:
-    """A launch's memory. Addresses and scalars can be rewritten; shapes and strides are fixed."""
+    """A launch's memory: addresses and scalars, the configuration, then shapes and strides.
+
+    `fill(memory, 0, *variables, *grid, 1, 1, 1, stream)` rewrites all but the last.
+    """
 
     def __init__(
         self,
-        kernel: int,
+        specialization: Specialization,
         device: int,
         values: Sequence[View | ArrayList | Scalar],
         table_of: Callable[[ArrayList], int] | None = None,
     ) -> None:
         self.device = device
         self.variables: list[float] = []
-        fixed: list[int] = []
-        formats, is_variable = [_CONFIG], []
+        sizes: list[list[int]] = []
         for value in values:
             if isinstance(value, Scalar):
-                variable, sizes = _representable(value), []
+                self.variables.append(_representable(value))
+                sizes.append([])
             elif isinstance(value, ArrayList):
                 assert table_of is not None
-                variable, sizes = table_of(value), [len(value.views)]
+                self.variables.append(table_of(value))
+                sizes.append([len(value.views)])
             else:
-                variable, sizes = value.address, [*value.shape, *value.strides]
-            formats.append(_FORMATS[value.dtype] if isinstance(value, Scalar) else "Q")
-            self.variables.append(variable)
-            fixed += sizes  # little-endian, so a 64-bit slot also serves an int32 parameter
-            is_variable += [True] + [False] * len(sizes)
+                self.variables.append(value.address)
+                sizes.append([*value.shape, *value.strides])
 
-        layout = struct.Struct("".join(formats))
-        self.memory = (ctypes.c_uint64 * (layout.size // _SLOT + len(fixed)))()
-        struct.pack_into(f"<{len(fixed)}q", self.memory, layout.size, *fixed)
+        formats = (_FORMATS[value.dtype] if isinstance(value, Scalar) else "Q" for value in values)
+        changing = struct.Struct(f"<{''.join(formats)}{_CONFIG}")
+        early = specialization.family.starts_early and driver.device(device).is_hopper_or_newer
+        # Little-endian, so a 64-bit slot also serves an int32 parameter.
+        fixed = [ctypes.addressof(_EARLY_START), early, *(size for own in sizes for size in own)]
+        self.memory = (ctypes.c_uint64 * (changing.size // _SLOT + len(fixed)))()
+        struct.pack_into(f"<{len(fixed)}q", self.memory, changing.size, *fixed)
+        self.fill = changing.pack_into
+
         start = ctypes.addressof(self.memory)
-        following = {True: start + struct.calcsize(_CONFIG), False: start + layout.size}
-        pointers = []
-        for kind in is_variable:
-            pointers.append(following[kind])
-            following[kind] += _SLOT
-        self.fill = layout.pack_into
+        pointers, next_size = [], start + changing.size + struct.calcsize(_ATTRIBUTES)
+        for position, own in enumerate(sizes):
+            end = next_size + _SLOT * len(own)
+            pointers += [start + _SLOT * position, *range(next_size, end, _SLOT)]
+            next_size = end
         self._call = (
-            self.memory,
-            ctypes.c_void_p(kernel),
-            (ctypes.c_uint64 * len(pointers))(*pointers),
+            ctypes.byref(self.memory, _SLOT * len(values)),
+            ctypes.c_void_p.from_param(specialization.loaded[device]),
+            ctypes.byref((ctypes.c_uint64 * len(pointers))(*pointers)),
             None,
         )
-        self._launch, self._get_device = (
-            driver.library().cuLaunchKernelEx,
-            driver.library().cuCtxGetDevice,
-        )
-        self._current = (ctypes.c_int * 1)()
+        self._launch = driver.library().cuLaunchKernelEx
+        self._get_device, self._current = driver.library().cuCtxGetDevice, (ctypes.c_int * 1)()
 
     def aim(self, grid: tuple[int, int, int], stream: int) -> "Packed":
-        self.fill(self.memory, 0, *grid, 1, 1, 1, stream, *self.variables)
+        self.fill(self.memory, 0, *self.variables, *grid, 1, 1, 1, stream)
         return self
 
     def launch(self) -> None:

@@ -1,4 +1,8 @@
-"""The warm path for torch tensors: recognise a call seen before, patch its addresses, launch."""
+"""The warm path for torch tensors: recognise a call seen before, patch its addresses, launch.
+
+The recogniser is generated, with the kernel's own signature and one line for each argument. A loop
+over the arguments, and binding keywords by hand, would cost more than the driver's launch.
+"""
 
 import os
 import struct
@@ -6,7 +10,7 @@ from collections.abc import Callable
 from enum import Enum
 from itertools import combinations
 from threading import get_ident
-from typing import Any, NamedTuple
+from typing import Any
 
 import cuda.tile as ct
 
@@ -19,95 +23,105 @@ from . import streams
 from .packing import Packed
 
 _MOST_SHORTCUTS = 4096
-_LOW_BITS = ALIGNMENT - 1
-_tensor_types: set[type] = set()
+# os.environ.get takes a microsecond to find that a variable is unset.
+_ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
+_BACKEND, _CUDA = os.environ.encodekey("TILEKIT_BACKEND"), os.environ.encodevalue("cuda")
 
+# Names in the template end in `_`, to stay clear of the kernel's parameters.
+_TEMPLATE = """
+def traits_({names}):
+    {addresses}
+    return {traits}
 
-class _Shortcut(NamedTuple):
-    packed: Packed
-    current_stream: Callable[[int], int]
-    overlaps: list[tuple[int, int, int, int, bool]]
-    """Two variables, the range of their difference in which they overlap, and whether they do."""
-    needs_freeze: bool
-    """It runs another key's code, which only `frozen` allows."""
+def launch_(grid_, stream_, {signature}):
+    if {other_types}:
+        return older_(grid_, stream_, {passed})
+    if mode_() is not default_ or environment_(backend_, cuda_) != cuda_ or 0 in grid_:
+        return False
+    {addresses}
+    packed_, spans_, overlaps_, needs_freeze_ = known_[{traits}]
+    if ({overlaps}) != overlaps_ or (needs_freeze_ and not freezes_):
+        return False
+    if stream_ is None:
+        handle_ = current_stream_(packed_.device)
+    elif stream_.device is None or stream_.device == packed_.device:
+        handle_ = stream_.handle
+    else:
+        return False
+    packed_.fill(packed_.memory, 0, {variables} *grid_, 1, 1, 1, handle_)
+    packed_.launch()
+    totals_.hits += 1
+    return True
+"""
+MISSES = (KeyError, TypeError, RuntimeError, OverflowError, struct.error)
+"""What a shortcut raises, before it launches, for a call that the general path must explain."""
 
 
 class Shortcuts:
     def __init__(self, parameters: Parameters) -> None:
-        self.known: dict[tuple[Any, ...], _Shortcut] = {}
-        self._constant = [rule.constant for rule in parameters.rules]
-
-    def _read(self, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[Any]] | None:
-        """What decides the key and the fixed parameters, and the values that are free to change."""
-        # A shortcut is rewritten for each launch, so threads do not share them.
-        traits: list[Any] = [get_ident()]
-        variables = []
-        for arg, constant in zip(args, self._constant):  # noqa: B905  (strict costs 0.2 µs)
-            kind = type(arg)
-            if kind in _tensor_types:
-                address = arg.data_ptr()
-                variables.append(address)
-                traits += arg.dtype, arg.shape, arg.stride(), arg.get_device(), address & _LOW_BITS
-            elif kind is int or kind is bool:
-                if constant:
-                    traits += kind, arg
-                else:
-                    variables.append(arg)
-                    traits += kind, not arg & _LOW_BITS
-            elif kind is float:
-                if constant:
-                    traits.append(arg.hex())
-                else:
-                    variables.append(arg)
-                    traits.append(kind)
-            elif arg is None or isinstance(arg, str | Enum | ct.DType):
-                traits += kind, arg
-            else:
-                return None
-        return tuple(traits), variables
-
-    def launch(
-        self, grid: tuple[int, int, int], stream: streams.Stream | None, args: tuple[Any, ...]
-    ) -> bool:
-        """False if the call needs the general path, which also explains anything wrong with it."""
-        if modes.current.get() is not modes.DEFAULT or 0 in grid:
-            return False
-        if os.environ.get("TILEKIT_BACKEND", "cuda") != "cuda":
-            return False
-        try:
-            traits, variables = self._read(args) or ((), [])
-            packed, current_stream, overlaps, needs_freeze = self.known[traits]
-            for first, second, low, high, expected in overlaps:
-                if (low < variables[second] - variables[first] < high) is not expected:
-                    return False
-            if needs_freeze and not modes.freezes:
-                return False
-            if stream is None:
-                handle = current_stream(packed.device)
-            elif stream.device is None or stream.device == packed.device:
-                handle = stream.handle
-            else:
-                return False
-            packed.fill(packed.memory, 0, *grid, 1, 1, 1, handle, *variables)
-        except (KeyError, RuntimeError, OverflowError, struct.error):
-            return False
-        packed.launch()
-        totals.hits += 1
-        return True
+        self.launch: Callable[..., bool] | None = None
+        """Takes the grid, the stream and the call's arguments. False if it did not launch."""
+        self._parameters = parameters
+        self._scopes: dict[tuple[type, ...], dict[str, Any]] = {}
 
     def learn(self, args: tuple[Any, ...], arguments: Arguments, used: Specialization) -> None:
-        current_stream = streams.current_of(arguments.views[0])
-        if not current_stream or not all(is_tensor(view.owner) for view in arguments.views):
+        plain = int | float | str | Enum | ct.DType | None
+        if self._parameters.grids or not all(isinstance(a, plain) or is_tensor(a) for a in args):
             return
-        _tensor_types.update(type(view.owner) for view in arguments.views)
-        if (read := self._read(args)) is None:
-            return
-        views = [(i, v) for i, v in enumerate(arguments.values) if isinstance(v, View) and v.span]
-        overlaps = [
-            (i, j, -b.span, a.span, -b.span < b.address - a.address < a.span)
-            for (i, a), (j, b) in combinations(views, 2)
-        ]
-        packed = Packed(used.loaded[arguments.device], arguments.device, arguments.values)
-        if len(self.known) >= _MOST_SHORTCUTS:
-            self.known.clear()
-        self.known[read[0]] = _Shortcut(packed, current_stream, overlaps, used.key != arguments.key)
+        types = tuple(map(type, args))
+        if types not in self._scopes:
+            self._scopes[types] = self._generate(args, arguments.views[0])
+            self.launch = self._scopes[types]["launch_"]
+        scope, views = self._scopes[types], arguments.views
+        overlaps = [-b.span < b.address - a.address < a.span for a, b in combinations(views, 2)]
+        if len(scope["known_"]) >= _MOST_SHORTCUTS:
+            scope["known_"].clear()
+        scope["known_"][scope["traits_"](*args)] = (
+            Packed(used, arguments.device, arguments.values),
+            [view.span for view in views],
+            tuple(overlaps),
+            used.key != arguments.key,  # another key's code, which only `frozen` allows
+        )
+
+    def _generate(self, args: tuple[Any, ...], tensor: View) -> dict[str, Any]:
+        parameters, low_bits = self._parameters, ALIGNMENT - 1
+        # A shortcut's memory is rewritten for each launch, so threads do not share them.
+        traits, variables, tensors = ["thread_()"], [], []
+        for name, rule, arg in zip(parameters.names, parameters.rules, args, strict=True):
+            if is_tensor(arg):
+                tensors.append(name)
+                variables.append(f"{name}_at_")
+                traits += [
+                    f"{name}.{trait}" for trait in ("dtype", "shape", "stride()", "get_device()")
+                ]
+                traits.append(f"{name}_at_ & {low_bits}")
+            elif rule.constant or isinstance(arg, Enum) or not isinstance(arg, int | float):
+                traits.append(f"{name}.hex()" if isinstance(arg, float) else name)
+            else:
+                variables.append(name)
+                traits += [f"not {name} & {low_bits}"] * isinstance(arg, int)
+        overlaps = (
+            f"-spans_[{j}] < {b}_at_ - {a}_at_ < spans_[{i}], "
+            for (i, a), (j, b) in combinations(enumerate(tensors), 2)
+        )
+        source = _TEMPLATE.format(
+            names=", ".join(parameters.names),
+            signature=parameters.bare_signature(),
+            passed=", ".join(parameters.passing(name, name) for name in parameters.names),
+            other_types=" or ".join(
+                f"type_({name}) is not types_[{i}]" for i, name in enumerate(parameters.names)
+            ),
+            addresses="; ".join(f"{name}_at_ = {name}.data_ptr()" for name in tensors),
+            traits=", ".join(traits),
+            overlaps="".join(overlaps),
+            variables="".join(f"{variable}, " for variable in variables),
+        )
+        scope = {
+            "backend_": _BACKEND, "cuda_": _CUDA, "current_stream_": streams.current_of(tensor),
+            "default_": modes.DEFAULT, "defaults_": parameters.defaults, "known_": {},
+            "environment_": _ENVIRONMENT.get, "freezes_": modes.freezes, "mode_": modes.current.get,
+            "older_": self.launch or (lambda *args, **kwargs: False), "thread_": get_ident,
+            "totals_": totals, "type_": type, "types_": tuple(map(type, args)),
+        }  # fmt: skip
+        exec(source, scope)
+        return scope

@@ -17,15 +17,6 @@ class Stream(NamedTuple):
     device: int | None = None
 
 
-def is_stream(value: Any) -> bool:
-    """Whether an object is a stream by its type. An int might be a raw handle."""
-    return (
-        type(value) is not int
-        and any(hasattr(value, name) for name in (*_HANDLE_ATTRIBUTES, "__cuda_stream__"))
-        or type(value).__name__ == "CUstream"
-    )
-
-
 def parse(stream: Any) -> Stream | None:
     if stream is None or type(stream) is Stream:
         return stream

@@ -4,7 +4,7 @@ import math
 
 import cuda.tile as ct
 
-from ..kernel import tile_kernel
+from .chaining import chained_kernel, follow_previous
 
 Int, Bool = ct.Constant[int], ct.Constant[bool]
 ZERO = ct.PaddingMode.ZERO
@@ -13,21 +13,21 @@ SORTED = 0
 """As ROUTES_PER_ROW: the input has a row for each slot."""
 
 
-@tile_kernel(do_not_specialize=("slots", "owners", "route_weights"))
+@chained_kernel(do_not_specialize=("slots", "owners", "route_weights"))
 def grouped_gemm(
     x: ct.Array, weights: ct.Array, out: ct.Array, slots: ct.Array, owners: ct.Array,
     route_weights: ct.Array | None, N: Int, K: Int, ROUTES_PER_ROW: Int, SORTED_OUT: Bool,
     GATED: Bool, BM: Int, BN: Int, BK: Int, GROUP: Int, SWAP: Bool, PERSISTENT: Bool,
     LATENCY: ct.Constant[int | None],
 ) -> None:  # fmt: skip
-    """Multiplies each block of slots by its expert. With GATED, computes silu(gate) * up."""
-    columns = ct.cdiv(N, BN)
+    """Multiplies each block of slots by its expert.
 
-    def multiply(rows: ct.Tile, weight_rows: ct.Tile, acc: ct.Tile) -> ct.Tile:
-        # Hopper's MMA wants 64 rows on its left, which few routes cannot give and weights can.
-        if SWAP:
-            return ct.mma(weight_rows.reshape((BN, BK)), rows.transpose(), acc)
-        return ct.mma(rows, weight_rows.reshape((BN, BK)).transpose(), acc)
+    With GATED, `weights` is [experts, 2, N, K] and the result is silu(gate) * up. One MMA serves
+    both halves, which is a tenth faster than one for each.
+    """
+    follow_previous()
+    width = BN // 2 if GATED else BN
+    columns = ct.cdiv(N, width)
 
     def compute(tile: int, blocks: int) -> None:
         # GROUP blocks go through the columns together, to share weights in L2.
@@ -38,9 +38,8 @@ def grouped_gemm(
         route = ct.gather(slots, m * BM + ct.arange(BM, dtype=ct.int32), check_bounds=False)
         live, active = (route >= 0)[:, None], (expert >= 0) & (expert < weights.shape[0])
         row_start = (max(route, 0) // max(ROUTES_PER_ROW, 1) * K)[:, None]
-        view = weights.tiled_view((1, BN, BK), padding_mode=ZERO, traversal_steps=(1, 1, BK))
 
-        acc = up = ct.zeros((BN, BM) if SWAP else (BM, BN), ct.float32)
+        acc = ct.zeros((BN, BM) if SWAP else (BM, BN), ct.float32)
         for k in range(ct.where(active, ct.cdiv(K, BK), 0)):
             if ROUTES_PER_ROW == SORTED:
                 rows = ct.load(x, (m, k), (BM, BK), padding_mode=ZERO, latency=LATENCY)
@@ -51,11 +50,18 @@ def grouped_gemm(
                 rows = x.get_raw_memory().load_offset(
                     row_start + depth, mask=wanted, latency=LATENCY
                 )
-            acc = multiply(rows, view.load((expert, n * BN, k), latency=LATENCY), acc)
-            if GATED:
-                up = multiply(rows, view.load((expert, N + n * BN, k), latency=LATENCY), up)
+            index = (expert, 0, n, k) if GATED else (expert, n, k)
+            shape = (1, 2, width, BK) if GATED else (1, BN, BK)
+            w = ct.load(weights, index, shape, padding_mode=ZERO, latency=LATENCY).reshape((BN, BK))
+            # Hopper's MMA wants 64 rows on its left, which few routes cannot give and weights can.
+            acc = ct.mma(w, rows.transpose(), acc) if SWAP else ct.mma(rows, w.transpose(), acc)
 
         if GATED:
+            half = (width, BM) if SWAP else (BM, width)
+            acc, up = (
+                ct.extract(acc, (0, 0), half),
+                ct.extract(acc, (1, 0) if SWAP else (0, 1), half),
+            )
             damping = 1 + ct.exp2(acc * -_LOG2_E, flush_to_zero=True)
             acc = ct.truediv(acc, damping, rounding_mode=ct.RoundingMode.APPROX) * up
         if route_weights is not None:
@@ -65,8 +71,8 @@ def grouped_gemm(
         if SORTED_OUT:
             ct.store(out, (m, n), result)
         else:
-            column = (n * BN + ct.arange(BN, dtype=ct.int32))[None, :]
-            wanted = live if N % BN == 0 else live & (column < N)
+            column = (n * width + ct.arange(width, dtype=ct.int32))[None, :]
+            wanted = live if N % width == 0 else live & (column < N)
             out.get_raw_memory().store_offset((route * N)[:, None] + column, result, mask=wanted)
 
     if PERSISTENT:
@@ -77,12 +83,13 @@ def grouped_gemm(
         compute(ct.bid(0), owners.shape[0] - 1)
 
 
-@tile_kernel(do_not_specialize=("positions", "route_weights"))
+@chained_kernel(do_not_specialize=("positions", "route_weights"))
 def sum_routes(
     rows: ct.Array, positions: ct.Array, route_weights: ct.Array, out: ct.Array, TOP_K: Int,
     WIDTH: Int,
 ) -> None:  # fmt: skip
     """Weights and adds up each token's rows, which are in slot order."""
+    follow_previous()
     n = ct.bid(0)
     for token in range(ct.bid(1), out.shape[0], ct.num_blocks(1)):
         total = ct.zeros((1, WIDTH), ct.float32)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from .. import arrays
 from ..errors import ArgumentError
 from . import checks
 from .gemm_kernels import SORTED, sum_routes
@@ -62,9 +63,10 @@ def plan_layer(
     if out is None:
         out = work.empty((tokens, width), "bfloat16")
     if tokens:
+        halves = arrays.reshaped(gate_up, (experts, 2, inner, hidden))
         slots = routing._slots.shape[0]
         activated, rows = (work.empty((slots, size), "bfloat16") for size in (inner, width))
-        launch_gemm(work, routing, input, gate_up_weights, activated, None, inner, hidden, top_k,
+        launch_gemm(work, routing, input, halves, activated, None, inner, hidden, top_k,
                     sorted_out=True, gated=True)  # fmt: skip
         launch_gemm(work, routing, activated, down_weights, rows, None, width, inner,
                     SORTED, sorted_out=True)  # fmt: skip

@@ -8,7 +8,7 @@ from ..errors import ArgumentError
 from ..kernel import LARGEST_GRID, TileKernel
 from ..keys import CacheKey
 from . import checks, tiles
-from .gemm_kernels import grouped_gemm
+from .gemm_kernels import SORTED, grouped_gemm
 from .routing import MoeRouting, require
 from .work import Work, is_traced
 
@@ -101,9 +101,9 @@ def launch_gemm(
         return
     rows = routing._slots.shape[0] // blocks
     architecture, multiprocessors = tiles.machine(work.device)
-    few = blocks * n < 64 * multiprocessors
-    tile = tile or tiles.choose(architecture, rows, n, k, gated, few)
-    grid = blocks * -(-n // tile.columns)
+    halves = 2 if gated else 1
+    tile = tile or tiles.choose(architecture, blocks, rows, n * halves, k, routes_per_row == SORTED)
+    grid = blocks * -(-n * halves // tile.columns)
     persistent = tile.persistent or grid > LARGEST_GRID
     if persistent:
         grid = min(grid, multiprocessors * tile.occupancy)
@@ -115,5 +115,5 @@ def launch_gemm(
 
 
 @cache
-def _gemm_with(occupancy: int, warps: int) -> TileKernel:
+def _gemm_with(occupancy: int, warps: int | None) -> TileKernel:
     return grouped_gemm.replace_hints(occupancy=occupancy, num_worker_warps=warps)

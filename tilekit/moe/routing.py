@@ -87,7 +87,8 @@ def sort_routes(
     tables = [work.empty((size,), "int32") for size in (blocks * rows, blocks + 1, routes)]
     chunks = -(-routes // kernels.CHUNK)
     if chunks == 1:
-        work.launch(kernels.route_one_chunk, (1,), ids, *tables, routes, experts, rows)
+        size = kernels.SMALL_CHUNK if routes <= kernels.SMALL_CHUNK else kernels.CHUNK
+        work.launch(kernels.route_one_chunk, (1,), ids, *tables, routes, experts, rows, size)
     elif chunks:
         buckets = max(16, 1 << experts.bit_length())
         counts = work.empty((chunks + 1, buckets), "int32")

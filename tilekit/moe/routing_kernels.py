@@ -10,18 +10,18 @@ No step uses atomics, so the order never varies.
 
 import cuda.tile as ct
 
-from ..kernel import tile_kernel
+from .chaining import chained_kernel, follow_previous
 
 Int = ct.Constant[int]
-CHUNK = 128
+CHUNK, SMALL_CHUNK = 128, 32
 SCAN_ROWS, SCAN_COLUMNS = 256, 8
 _FILL = 1024
 _VARYING = ("ids", "slots", "owners", "positions", "routes", "experts")
 
 
-def _buckets(ids: ct.Array, routes: int, experts: int) -> tuple[ct.Tile, ct.Tile]:
+def _buckets(ids: ct.Array, routes: int, experts: int, size: int) -> tuple[ct.Tile, ct.Tile]:
     """This block's routes, and the bucket of each: its expert, `experts`, or -1 past the end."""
-    route = ct.bid(0) * CHUNK + ct.arange(CHUNK, dtype=ct.int32)
+    route = ct.bid(0) * size + ct.arange(size, dtype=ct.int32)
     wide = ids.get_raw_memory().load_offset(route, mask=route < routes).astype(ct.int64)
     bucket = ct.where((wide >= 0) & (wide < experts), wide.astype(ct.int32), experts)
     return route, ct.where(route < routes, bucket, -1)
@@ -33,7 +33,7 @@ def _count(pairs: ct.Tile) -> ct.Tile:
 
 def _rank(bucket: ct.Tile) -> ct.Tile:
     """How many earlier routes of the chunk share each route's bucket."""
-    lane = ct.arange(CHUNK, dtype=ct.int32)
+    lane = ct.arange(bucket.shape[0], dtype=ct.int32)
     return _count((bucket[:, None] == bucket[None, :]) & (lane[:, None] > lane[None, :]))
 
 
@@ -51,13 +51,14 @@ def _place(
     ct.scatter(owners, slot // ROWS, bucket, mask=(bucket >= 0) & (slot % ROWS == 0))
 
 
-@tile_kernel(do_not_specialize=_VARYING, num_worker_warps=8)
+@chained_kernel(do_not_specialize=_VARYING, num_worker_warps=8)
 def route_one_chunk(
     ids: ct.Array, slots: ct.Array, owners: ct.Array, positions: ct.Array, routes: int,
-    experts: int, ROWS: Int,
+    experts: int, ROWS: Int, SIZE: Int,
 ) -> None:  # fmt: skip
     """The whole sort in one block, for the few routes of a decoding step."""
-    route, bucket = _buckets(ids, routes, experts)
+    follow_previous()
+    route, bucket = _buckets(ids, routes, experts, SIZE)
     _clear(slots)
     _clear(owners)
     rank = _rank(bucket)
@@ -68,13 +69,14 @@ def route_one_chunk(
     ct.scatter(owners, owners.shape[0] - 1, ct.sum(opens_block.astype(ct.int32)))
 
 
-@tile_kernel(do_not_specialize=_VARYING)
+@chained_kernel(do_not_specialize=_VARYING)
 def count_routes(
     ids: ct.Array, slots: ct.Array, owners: ct.Array, positions: ct.Array, counts: ct.Array,
     routes: int, experts: int, BUCKETS: Int,
 ) -> None:  # fmt: skip
     """Counts each chunk's routes by bucket, and leaves their ranks in `positions`."""
-    route, bucket = _buckets(ids, routes, experts)
+    follow_previous()
+    route, bucket = _buckets(ids, routes, experts, CHUNK)
     _clear(slots)
     _clear(owners)
     ct.store(counts, (ct.bid(0), 0), ct.zeros((1, BUCKETS), ct.int32), allow_tma=False)
@@ -84,9 +86,10 @@ def count_routes(
     ct.scatter(counts, (ct.bid(0), bucket), total, mask=rank == 0)
 
 
-@tile_kernel
+@chained_kernel()
 def scan_counts(counts: ct.Array) -> None:
     """Turns each count into the sum over earlier chunks. The last row receives the totals."""
+    follow_previous()
     column, chunks = ct.bid(0), counts.shape[0] - 1
     total = ct.zeros((1, SCAN_COLUMNS), ct.int32)
     for tile in range(ct.cdiv(chunks + 1, SCAN_ROWS)):
@@ -97,12 +100,13 @@ def scan_counts(counts: ct.Array) -> None:
         total += ct.sum(own, axis=0, keepdims=True)
 
 
-@tile_kernel(do_not_specialize=_VARYING)
+@chained_kernel(do_not_specialize=_VARYING)
 def place_routes(
     ids: ct.Array, slots: ct.Array, owners: ct.Array, positions: ct.Array, counts: ct.Array,
     routes: int, experts: int, BUCKETS: Int, ROWS: Int,
 ) -> None:  # fmt: skip
-    route, bucket = _buckets(ids, routes, experts)
+    follow_previous()
+    route, bucket = _buckets(ids, routes, experts, CHUNK)
     chunk, rank = ct.bid(0), ct.gather(positions, route)
     totals = ct.load(counts, (counts.shape[0] - 1, 0), (1, BUCKETS), allow_tma=False)
     earlier = ct.load(counts, (chunk, 0), (1, BUCKETS), allow_tma=False)

@@ -1,6 +1,5 @@
 """Tile shapes, by rows per expert and by architecture."""
 
-from functools import cache
 from typing import NamedTuple
 
 from .. import modes
@@ -12,11 +11,38 @@ class Tiles(NamedTuple):
     columns: int
     depth: int
     occupancy: int
-    warps: int = 4
+    warps: int | None = None
     swap: bool = False
     persistent: bool = False
     latency: int | None = None
-    group: int = 8
+    group: int = 1
+
+
+_HOPPER_MULTIPROCESSORS = 132
+_WIDEST_ALIGNMENT = 8
+"""bf16 elements in 16 bytes. Rows of another length cannot be copied asynchronously."""
+
+# By the rows of a block. Only a kernel that neither gathers nor scatters may be persistent: with
+# either inside two loops, tileiras spills registers and drops the asynchronous MMA.
+HOPPER_GATHERED = {
+    16: Tiles(64, 128, 2, 4, swap=True),
+    32: Tiles(128, 128, 2, 4, swap=True),
+    64: Tiles(128, 64, 2, 4, group=8),
+    128: Tiles(256, 64, 1, 8, group=16),
+}
+HOPPER_SORTED = {
+    16: Tiles(64, 128, 2, 4, swap=True, persistent=True),
+    32: Tiles(128, 64, 2, 4, swap=True, persistent=True),
+    64: Tiles(256, 64, 1, 8, persistent=True, latency=10, group=8),
+    128: Tiles(256, 64, 1, 8, persistent=True, group=8),
+}
+HOPPER_FEW_BLOCKS = Tiles(64, 256, 1, 4, swap=True, latency=10)
+"""With at most one block to a multiprocessor, only a deep pipeline keeps memory busy."""
+UNTUNED = {
+    rows: Tiles(64 if rows < 64 else 128, 64, 1 + (rows < 128), group=8) for rows in HOPPER_SORTED
+}
+"""Small enough for every architecture's shared memory."""
+RAGGED = Tiles(64, 32, 2, group=8)
 
 
 def block_rows(routes: int, experts: int) -> int:
@@ -31,9 +57,22 @@ def machine(device: int) -> tuple[str, int]:
     if device >= 0 or ((device != HOST or forced == "cuda") and driver.has_device()):
         gpu = driver.device(device if device >= 0 else driver.current_device())
         return target or gpu.architecture, gpu.multiprocessors
-    return target or "sm_90", 132
+    return target or "sm_90", _HOPPER_MULTIPROCESSORS
 
 
-@cache
-def choose(architecture: str, rows: int, n: int, k: int, gated: bool, few: bool) -> Tiles:
-    return Tiles(64, 64, 2, swap=rows < 64)
+def choose(architecture: str, blocks: int, rows: int, n: int, k: int, is_sorted: bool) -> Tiles:
+    """`n` counts all the weight rows of an expert."""
+    if k % _WIDEST_ALIGNMENT:
+        return RAGGED
+    if architecture != "sm_90":
+        tiles = UNTUNED[rows]
+    elif rows == 16 and k >= 2048 and blocks * n <= 64 * _HOPPER_MULTIPROCESSORS:
+        tiles = HOPPER_FEW_BLOCKS
+    else:
+        tiles = (HOPPER_SORTED if is_sorted else HOPPER_GATHERED)[rows]
+    if n >= tiles.columns and k >= tiles.depth:
+        return tiles
+    return tiles._replace(
+        columns=min(tiles.columns, max(64, 1 << (n - 1).bit_length())),
+        depth=min(tiles.depth, max(32, 1 << (k - 1).bit_length())),
+    )

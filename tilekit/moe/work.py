@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from .. import transfer
@@ -65,7 +66,10 @@ class Work:
             return cuda.stream(
                 cuda.ExternalStream(handle, device) if handle > 1 else cuda.default_stream(device)
             )
-        return sys.modules["cupy"].cuda.ExternalStream(handle, device)
+        cuda = sys.modules["cupy"].cuda
+        if hasattr(cuda.Stream, "from_external"):  # CuPy 14
+            return cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
+        return cuda.ExternalStream(handle, device)
 
 
 def is_traced(array: Any) -> bool:

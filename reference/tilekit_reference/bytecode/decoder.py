@@ -5,18 +5,18 @@ from typing import Any
 from ..errors import BytecodeError
 from ..ir import Function, Op, Region, Value
 from .layouts import ENUMS, LAYOUTS, Layouts
-from .reader import Reader
+from .reader import HEADER_BYTES, Reader
 from .tables import Tables
 
 VERSION = "13.5"
 _MAGIC = b"\x7fTileIR\x00"
-_FUNCTIONS = 2
+FUNCTIONS = 2
 # What reading a wrong index, enum or text raises.
 _DAMAGE = (LookupError, ValueError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
 
 def decode(bytecode: bytes) -> Function:
-    if not bytecode.startswith(_MAGIC) or len(bytecode) < 12:
+    if not bytecode.startswith(_MAGIC) or len(bytecode) < HEADER_BYTES:
         raise BytecodeError("This is not Tile IR bytecode: its header is missing.")
     version = f"{bytecode[8]}.{bytecode[9]}"
     if version not in LAYOUTS:
@@ -24,8 +24,8 @@ def decode(bytecode: bytes) -> Function:
             f"The bytecode has version {version}. Export it with bytecode_version={VERSION!r}."
         )
     try:
-        sections = Reader(bytecode, 12).sections()
-        return _Decoder(Reader(sections[_FUNCTIONS]), Tables(sections), LAYOUTS[version]).function()
+        sections = Reader(bytecode, HEADER_BYTES).sections()
+        return _Decoder(Reader(sections[FUNCTIONS]), Tables(sections), LAYOUTS[version]).function()
     except (BytecodeError, *_DAMAGE) as error:
         cause = error if isinstance(error, BytecodeError) else f"a field is invalid ({error!r})"
         raise BytecodeError(f"The bytecode is damaged: {cause}. Export it again.") from error
@@ -55,12 +55,14 @@ class _Decoder:
 
     def _define(self, types: list[Any], op: Op | None = None) -> list[Value]:
         values = [self.result.new_value(type, op) for type in types]
-        self.visible += values
+        for value in values:
+            value.number = len(self.visible)
+            self.visible.append(value)
         return values
 
     def _op(self) -> Op:
         reader, tables = self.reader, self.tables
-        opcode = reader.varint()
+        start, opcode = reader.position, reader.varint()
         if opcode not in self.layouts:
             raise BytecodeError(f"op number {opcode} is unknown")
         op_name, fields = self.layouts[opcode]
@@ -86,7 +88,7 @@ class _Decoder:
                     op.regions = [self._region() for _ in range(reader.varint())]
                 case _:
                     op.attributes[name] = self._attribute(kind, name)
-        op.results = self._define(result_types, op)
+        op.results, op.span = self._define(result_types, op), slice(start, reader.position)
         return op
 
     def _attribute(self, kind: str, name: str) -> Any:

@@ -4,6 +4,8 @@ from itertools import pairwise
 
 from ..errors import BytecodeError
 
+HEADER_BYTES = 12
+
 
 class Reader:
     def __init__(self, data: bytes, position: int = 0) -> None:

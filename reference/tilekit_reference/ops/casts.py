@@ -47,9 +47,11 @@ def _float_to_integer(op: Op) -> Execute:
     source, target = op.operands[0].type.element, op.type.element
     if target is I1:
         return lambda tile: widen(tile, source) != 0
-    dtype = target.dtype if op.attributes["signed"] else UNSIGNED[target.dtype.itemsize]
+    # The hardware converts to no fewer than 16 bits, and an 8-bit result is their low half.
+    size = max(target.dtype.itemsize, 2)
+    dtype = np.dtype(f"i{size}") if op.attributes["signed"] else UNSIGNED[size]
     limits = np.iinfo(dtype)
-    for_nan = _integer_for_nan(source, target).view(dtype)
+    for_nan = np.array(1 << 8 * size - 1 if source is F64 or size == 8 else 0).astype(dtype)
 
     def saturate(tile: Array) -> Array:
         values = widen(tile, source).astype(np.float64)
@@ -59,14 +61,9 @@ def _float_to_integer(op: Op) -> Execute:
             result[values <= limits.min] = limits.min
             result[values >= limits.max] = limits.max
             result[np.isnan(values)] = for_nan
-        return result.view(target.dtype)
+        return result.astype(target.dtype)
 
     return saturate
-
-
-def _integer_for_nan(source: Element, target: Element) -> Array:
-    top_bit = source is F64 or target.bits == 64
-    return np.array(np.iinfo(target.dtype).min if top_bit else 0, target.dtype)
 
 
 @pure("pack", "unpack")

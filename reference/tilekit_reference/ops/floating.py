@@ -6,12 +6,14 @@ import numpy as np
 
 from .. import exact
 from ..elements import F32, F64, Array, unsigned
-from ..floats import flush, narrow, widen
+from ..floats import SMALLEST_NORMAL_F32, flush, narrow, widen
 from ..ir import Op
 from .integer import COMPARISONS
 from .table import Execute, elementwise
 
 DIRECTED = ("zero", "down", "up")
+_SCALED_OPERANDS = {"mulf": (0,), "divf": (0,), "fma": (0, 2)}
+"""The operands to double, to double an op's result."""
 _FUNCTIONS: dict[str, Execute] = {
     "addf": np.add,
     "subf": np.subtract,
@@ -42,7 +44,21 @@ _FUNCTIONS: dict[str, Execute] = {
 def _flushing(op: Op, function: Execute) -> Execute:
     if not op.attributes.get("ftz"):
         return function
-    return lambda *tiles: flush(function(*map(flush, tiles)))
+    if op.name not in _SCALED_OPERANDS:
+        return lambda *tiles: flush(function(*map(flush, tiles)))
+
+    def flushed(*tiles: Array) -> Array:
+        operands = list(map(flush, tiles))
+        result = flush(function(*operands))
+        if (borderline := np.abs(result) == SMALLEST_NORMAL_F32).any():
+            # The hardware also flushes what only the subnormals' coarser steps round up to normal.
+            for position in _SCALED_OPERANDS[op.name]:
+                operands[position] = operands[position] * 2
+            short = np.abs(function(*operands)) < 2 * SMALLEST_NORMAL_F32
+            result = np.where(borderline & short, result * 0, result)
+        return result
+
+    return flushed
 
 
 def _rounded_once(op: Op, function: Execute) -> Execute:
@@ -55,6 +71,8 @@ def _rounded_once(op: Op, function: Execute) -> Execute:
 @elementwise("fma", *_FUNCTIONS)
 def _arithmetic(op: Op) -> Execute:
     element, rounding = op.type.element, op.attributes.get("rounding", "even")
+    if op.name == "divf" and rounding == "approx":  # times a reciprocal, which is flushed
+        return _rounded_once(op, lambda x, y: np.where(np.abs(y) > 2.0**126, x * (0 / y), x / y))
     if op.name != "fma" and rounding not in DIRECTED:
         return _rounded_once(op, _FUNCTIONS[op.name])
     compute = partial(exact.compute, op.name, element, rounding)
@@ -87,7 +105,10 @@ def _integer_power(op: Op) -> Execute:
     element = op.type.element
 
     def power(base: Array, exponent: Array) -> Array:
-        return narrow(np.power(widen(base, element), exponent, dtype=np.float64), element)
+        # As on the GPU, a negative power is the reciprocal of a positive one, which may overflow.
+        wide = widen(base, element)
+        positive = np.power(wide, np.abs(exponent.astype(np.float64))).astype(wide.dtype)
+        return narrow(np.where(exponent < 0, 1 / positive, positive), element)
 
     return power
 

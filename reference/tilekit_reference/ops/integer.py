@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..elements import I1, Array, unsigned
+from ..elements import I1, I64, Array, unsigned
 from ..ir import Op
 from .table import Execute, elementwise
 
@@ -53,6 +53,9 @@ def _interpreted(op: Op, function: Execute) -> Execute:
 def _ufunc(op: Op) -> Execute:
     if op.name in ("andi", "ori", "xori"):
         return UFUNCS[op.name]
+    if op.name in ("shli", "shri") and op.type.element is I64:
+        # The hardware reads only the low 32 bits of a shift count.
+        return _interpreted(op, lambda x, count: UFUNCS[op.name](x, count & 0xFFFFFFFF))
     return _interpreted(op, UFUNCS[op.name])
 
 

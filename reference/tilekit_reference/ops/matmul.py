@@ -49,12 +49,11 @@ def _scaled_mma(op: Op) -> Execute:
 @pure("mmai")
 def _integer_mma(op: Op) -> Execute:
     x_shape, y_shape = (operand.type.shape for operand in op.operands[:2])
-    limits = np.iinfo(np.int32)
 
     def mma(x: Array, y: Array, acc: Array) -> Array:
         # float64 holds every sum of 8-bit products exactly.
         x = expand(read(x, op.attributes["x_signed"]), x_shape).astype(np.float64)
         y = expand(read(y, op.attributes["y_signed"]), y_shape).astype(np.float64)
-        return np.clip(_product(x, y) + acc, limits.min, limits.max).astype(np.int32)
+        return _product(x, y).astype(np.int64).astype(np.int32) + acc
 
     return mma
