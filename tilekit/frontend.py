@@ -6,6 +6,7 @@ import inspect
 import io
 import linecache
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -29,6 +30,13 @@ def unwrap(kernel: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
     """The function and options of a ct.kernel."""
     options = kernel._compiler_options
     return kernel._pyfunc, {name: getattr(options, name) for name in _DEFAULTS}
+
+
+def capability_queries() -> list[tuple[Any, str]]:
+    """The places where cuda-tile holds its question to the driver about the GPU's architecture."""
+    name = "get_compute_capability"
+    modules = (module for path, module in list(sys.modules.items()) if path.startswith("cuda.tile"))
+    return [(module, name) for module in modules if name in vars(module)]
 
 
 def compiler_timeout() -> float | None:

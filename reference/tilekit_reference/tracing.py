@@ -57,7 +57,8 @@ class LineTracer(Observer):
         self._numbers = [x + width * (y + height * z) for x, y, z in inside]
         self._used = {value for op in plan.ops for value in op.operands}
         last: dict[tuple[object, ...], tuple[Op, Frame]] = {}
-        for op in plan.ops:
+        # The front end puts its own constants and assumptions on whatever line is near.
+        for op in sorted(plan.ops, key=lambda op: op.name not in ("constant", "assume")):
             if (op.results or op.name in WRITES) and not op.attributes.get("implicit"):
                 for depth, frame in enumerate(op.location):
                     last[frame.file, frame.line, op.location[depth + 1 :]] = op, frame

@@ -41,6 +41,8 @@ def _op_problems(op: Op) -> Iterator[str]:
     source = op.operands[0].type.element if op.name in ELEMENTWISE else None
     if source and source.format and source not in _ARITHMETIC and op.name not in _ANY_FLOAT:
         yield f"{source} has no arithmetic or comparisons. Convert it with astype first"
+    if op.name == "select" and op.type.element is e.E2M1:
+        yield f"ct.where cannot choose between {e.E2M1} tiles. Convert them with astype first"
     if op.name == "itof" and op.type.element is e.E8M0:
         yield f"Integers do not convert to {e.E8M0}. Convert to float32 first"
     between_halves = op.name == "ftof" and source is e.BF16 and op.type.element is e.F16

@@ -46,6 +46,8 @@ def parse(stream: Any) -> Stream | None:
 
 def current_of(view: View) -> Callable[[int], int] | None:
     """Given a device, the current stream of the array's library, if it has such a thing."""
+    if view.device < 0:
+        return None
     if is_tensor(view.owner):
         return sys.modules["torch"]._C._cuda_getCurrentRawStream
     if isinstance(view.owner, getattr(sys.modules.get("cupy"), "ndarray", ())):

@@ -17,6 +17,7 @@ from ..errors import CompilerError
 
 _INSTALL = "Install it with `pip install 'cuda-tile[tileiras]'`, or set CUTILE_TILEIRAS_PATH."
 _COMPILE_SECONDS, _QUESTION_SECONDS = 600.0, 30.0
+_STANDARD_ROOT = Path("/usr/local")
 _found: dict[tuple[Path, int], "Compiler"] = {}
 _finding = threading.Lock()
 
@@ -32,8 +33,8 @@ def _candidates() -> Iterator[tuple[str, str | None]]:
     if nvidia := importlib.util.find_spec("nvidia"):
         for root in nvidia.submodule_search_locations or ():
             yield "pip package", os.path.join(root, "cu13", "bin")
-    versioned = sorted(map(str, Path("/usr/local").glob("cuda-*")), key=_release, reverse=True)
-    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
+    versioned = sorted(map(str, _STANDARD_ROOT.glob("cuda-*")), key=_release, reverse=True)
+    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), str(_STANDARD_ROOT / "cuda")]
     for home in filter(None, [*homes, *versioned, "/opt/cuda"]):
         yield "CUDA directory", os.path.join(home, "bin")
     yield "PATH", None
@@ -77,8 +78,8 @@ class Compiler:
         with ThreadPoolExecutor() as pool:
             answers = pool.map(self._ask, ("--version", "--help", "--list-versions"))
         self.version_text, usage, listed = answers
-        version = re.search(r"V(\d+\.\d+[.\d]*)|release (\d+\.\d+)", self.version_text)
-        self.version = (version[1] or version[2]) if version else "unknown"
+        version = re.search(r".*(?:V|release )(\d+\.\d+[.\d]*)", self.version_text)
+        self.version = version[1] if version else "unknown"
         self.architectures = list(dict.fromkeys(re.findall(r"\bsm_\d+\b", usage)))
         known = frontend.BYTECODE_VERSIONS
         accepted = [v for v in known if v in listed.split()] or [

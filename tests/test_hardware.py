@@ -1,0 +1,35 @@
+"""The reference backend against the GPU: recorded everywhere, and live where there is one."""
+
+import pytest
+from hardware import cases
+from hardware.compare import differences
+from hardware.programs import programs
+from hardware.record import RECORDING
+from hypothesis import given, settings
+
+import tilekit
+
+RECORDED = cases.load(RECORDING)
+
+
+@pytest.mark.parametrize("case", RECORDED, ids=lambda case: case.name)
+def test_the_recorded_results(case):
+    assert not differences(case, case.run("reference"), case.recorded)
+
+
+def test_the_recording_is_compact():
+    assert RECORDING.stat().st_size < 2_000_000 and len(RECORDED) > 200
+
+
+@settings(max_examples=60)
+@given(programs())
+def test_generated_programs_are_clean_in_any_order(case):
+    usual = case.run("reference")
+    with tilekit.sanitize(), tilekit.schedule(0):
+        assert not differences(case, case.run("reference"), usual)
+
+
+@pytest.mark.gpu
+@given(programs())
+def test_generated_programs_live(case):
+    assert not differences(case, case.run("reference"), case.run("cuda"))
