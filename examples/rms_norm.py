@@ -9,7 +9,7 @@ from tilekit import tile_kernel
 ZERO = ct.PaddingMode.ZERO
 
 
-@tile_kernel
+@tile_kernel(occupancy=4)
 def rms_norm_kernel(x, weight, out, eps, WIDTH: ct.Constant[int]):
     row = ct.bid(0)
     values = ct.load(x, (row, 0), (1, WIDTH), padding_mode=ZERO).astype(ct.float32)

@@ -7,7 +7,7 @@ from each_backend import on_each_backend
 from tilekit import tile_kernel
 
 
-@tile_kernel
+@tile_kernel(occupancy=4)
 def softmax_kernel(x, out, WIDTH: ct.Constant[int]):
     row = ct.bid(0)
     # Padding with -inf leaves the maximum alone and adds nothing to the sum.

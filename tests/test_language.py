@@ -125,13 +125,12 @@ def test_mma_of_small_integers_is_exact(dtype, batch):
     assert_array_equal(result, x @ y + 1)
 
 
-@pytest.mark.parametrize("size", [16, 128])
-def test_integer_mma_reads_signs_and_wraps(size):
-    x, y = np.full((size, 32), 200, np.uint8), np.full((32, size), -100, np.int8)
-    acc = np.zeros((size, size), np.int32)
+def test_integer_mma_reads_signs_and_saturates():
+    x, y = np.full((128, 32), 200, np.uint8), np.full((32, 128), -100, np.int8)
+    acc = np.zeros((128, 128), np.int32)
     acc[0] = -(2**31) + 5
     result = apply("ct.mma(x, y, acc)", acc=acc, x=x, y=y)
-    assert result[:2, 0].tolist() == [2**31 + 5 - 640000, -640000]
+    assert result[:2, 0].tolist() == [-(2**31), -640000]
 
 
 @pytest.mark.parametrize("dtype", [bfloat16, np.float16, np.float32])

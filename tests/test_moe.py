@@ -124,7 +124,7 @@ def test_routing_is_a_stable_sort(routing):
         slots, owners = built._slots, built._owners
         assert slots[slots >= 0].tolist() == np.argsort(buckets, kind="stable").tolist()
         assert slots[built._positions].tolist() == list(range(ids.size))
-        assert (owners[built._positions // (len(slots) // (len(owners) - 1))] == buckets).all()
+        assert (owners[built._positions // built._rows] == buckets).all()
         assert owners[-1] == (owners[:-1] >= 0).sum()
 
 

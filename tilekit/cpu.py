@@ -26,10 +26,10 @@ def launch(
     observers = [make() for make in (*mode.observers, sanitizer) if make]
 
     if arguments.device < 0:
-        program.run(grid, _flatten(arguments), mode.seed, observers)
+        program.run(grid, _flatten(arguments), mode.seed, observers, mode.finite_padding)
         return
     with staging.copied_to_host(arguments, stream, program.written) as copies:
-        program.run(grid, _flatten(arguments.moved(copies, HOST)), mode.seed, observers)
+        program.run(grid, _flatten(arguments.moved(copies, HOST)), mode.seed, observers, mode.finite_padding)
 
 
 def _flatten(arguments: Arguments) -> list[Argument]:

@@ -23,6 +23,7 @@ class Modes:
     seed: int | None = None
     sanitizer: Callable[[], Observer] | None = None
     observers: tuple[Callable[[], Observer], ...] = ()
+    finite_padding: bool = False
     dry: bool = False
     """Launches do nothing, while torch traces shapes through a custom op."""
 

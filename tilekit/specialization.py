@@ -46,7 +46,7 @@ Target = tuple[str, str | None]
 
 class Specialization:
     def __init__(self, family: "Family", key: CacheKey) -> None:
-        self.family, self.key = family, key
+        self.family, self.key, self.starts_early = family, key, family.starts_early(key)
         self.built: dict[Target, Any] = {}
         """A Program for the reference backend, a cubin for the GPU."""
         self.loaded: dict[int, Any] = {}
@@ -115,9 +115,9 @@ class Family:
 
     def __init__(self, function: Callable[..., Any], parameters: Parameters) -> None:
         self.function, self.parameters = function, parameters
-        self.starts_early = False
-        """The kernel begins with ct.grid_dependency_control_wait, so it may be launched before
-        the one ahead of it has ended."""
+        self.starts_early: Callable[[CacheKey], bool] = lambda key: False
+        """Whether the code begins with ct.grid_dependency_control_wait, so that it may be launched
+        before the kernel ahead of it has ended."""
         self.ready: dict[CacheKey, Specialization] = {}
         self._known: dict[CacheKey, Specialization] = {}
         self.living[id(self)] = self

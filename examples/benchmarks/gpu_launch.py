@@ -37,7 +37,8 @@ def gpu_times():
         ),
     }
     for name, (kernel, grid, args) in launches.items():
-        plain = partial(ct.launch, torch.cuda.current_stream(), grid, ct.kernel(kernel.__wrapped__))
+        plain_kernel = ct.kernel(kernel.__wrapped__, **kernel[grid].key(*args).options)
+        plain = partial(ct.launch, torch.cuda.current_stream(), grid, plain_kernel)
         runs = [partial(kernel[grid], *args), partial(plain, args)]
         rounds = [[do_bench(run, 5, 20, return_mode="median") for run in runs] for _ in range(5)]
         ours, theirs = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))

@@ -18,6 +18,8 @@ class Launch:
     name: str
     grid: Grid
     memory: Memory
+    finite_padding: bool = False
+    """Undefined floats read as a huge number, which a mask can still multiply away, not as NaN."""
 
     def block(self, number: int) -> Grid:
         """The (x, y, z) of a block. Numbers count x fastest."""

@@ -42,10 +42,11 @@ class Program:
         arguments: Sequence[Argument],
         seed: int | None = None,
         observers: Sequence[Observer] = (),
+        finite_padding: bool = False,
     ) -> None:
         """Runs every block of the grid, writing the arrays in place."""
         plan = self._observed_plan if observers else self._plan
-        launch = Launch(self.name, grid, Memory())
+        launch = Launch(self.name, grid, Memory(), finite_padding)
         numbers, written = self._flatten(arguments, launch.memory)
         values = plan.initial.copy()
         with np.errstate(all="ignore"):

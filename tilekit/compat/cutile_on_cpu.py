@@ -1,5 +1,6 @@
 """ct.launch and ct.tune, served by the reference backend."""
 
+import inspect
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -25,8 +26,11 @@ def install(patches: Patches, target: str | None, capability: tuple[int, int]) -
         function, options = frontend.unwrap(kernel)
         identity = function, repr(options)
         if identity not in wrapped:
-            wrapped[identity] = tile_kernel(kernel)
-        with modes.backend("reference", target):
+            # Hints change no result, and each new one would run the front end again.
+            names = inspect.signature(function).parameters
+            wrapped[identity] = tile_kernel(kernel, do_not_specialize=names)
+        # Kernels in the wild count on undetermined padding being finite, as it is on a GPU.
+        with modes.changed(backend="reference", target=target, finite_padding=True):
             wrapped[identity][1 if grid == () else grid](*args)
 
     def first_that_works(

@@ -49,7 +49,7 @@ class Packed:
 
         formats = (_FORMATS[value.dtype] if isinstance(value, Scalar) else "Q" for value in values)
         changing = struct.Struct(f"<{''.join(formats)}{_CONFIG}")
-        early = specialization.family.starts_early and driver.device(device).is_hopper_or_newer
+        early = specialization.starts_early and driver.device(device).is_hopper_or_newer
         # Little-endian, so a 64-bit slot also serves an int32 parameter.
         fixed = [ctypes.addressof(_EARLY_START), early, *(size for own in sizes for size in own)]
         self.memory = (ctypes.c_uint64 * (changing.size // _SLOT + len(fixed)))()

@@ -7,10 +7,29 @@ import cuda.tile as ct
 from .chaining import chained_kernel, follow_previous
 
 Int, Bool = ct.Constant[int], ct.Constant[bool]
+Part = tuple[int, int]
+"""The first row of a part of a block, and its number of rows."""
 ZERO = ct.PaddingMode.ZERO
-_LOG2_E = math.log2(math.e)
 SORTED = 0
 """As ROUTES_PER_ROW: the input has a row for each slot."""
+_LOG2_E = math.log2(math.e)
+
+
+def _range(start: int, size: int) -> ct.Tile:
+    return start + ct.arange(size, dtype=ct.int32)
+
+
+def _segments(
+    rows: ct.Tile, live: ct.Tile, tile: int, width: int, row_length: int
+) -> tuple[ct.Tile, ct.Tile]:
+    """Offsets and mask of one tile of columns in each of the rows.
+
+    With a constant `row_length` the compiler sees that the rows are aligned. It then copies them
+    16 bytes at a time and pipelines the gather, which is otherwise several times slower.
+    """
+    columns, live = _range(tile * width, width)[None, :], live[:, None]
+    mask = live if row_length % width == 0 else live & (columns < row_length)
+    return (rows * row_length)[:, None] + columns, mask
 
 
 @chained_kernel(do_not_specialize=("slots", "owners", "route_weights"))
@@ -18,16 +37,54 @@ def grouped_gemm(
     x: ct.Array, weights: ct.Array, out: ct.Array, slots: ct.Array, owners: ct.Array,
     route_weights: ct.Array | None, N: Int, K: Int, ROUTES_PER_ROW: Int, SORTED_OUT: Bool,
     GATED: Bool, BM: Int, BN: Int, BK: Int, GROUP: Int, SWAP: Bool, PERSISTENT: Bool,
-    LATENCY: ct.Constant[int | None],
+    LATENCY: ct.Constant[int | None], CHAINED: Bool,
 ) -> None:  # fmt: skip
     """Multiplies each block of slots by its expert.
 
-    With GATED, `weights` is [experts, 2, N, K] and the result is silu(gate) * up. One MMA serves
-    both halves, which is a tenth faster than one for each.
+    With GATED, `weights` is [experts, 2, N, K], one MMA serves both halves, and the result is
+    silu(gate) * up.
     """
-    follow_previous()
+    if CHAINED:
+        follow_previous()
     width = BN // 2 if GATED else BN
     columns = ct.cdiv(N, width)
+    # A tile's sides are powers of two, so a block of 160 rows is two parts.
+    extra = BM - ct.static_eval(1 << BM.bit_length() - 1)
+    parts = ((0, BM - extra), (BM - extra, extra)) if extra else ((0, BM),)
+    step = extra if extra else BM
+
+    def in_slot_order(array: ct.Array, m: int, part: Part, size: int) -> tuple[ct.TiledView, int]:
+        view = array.tiled_view((part[1], size), padding_mode=ZERO, traversal_steps=(step, size))
+        return view, m * (BM // step) + part[0] // step
+
+    def load_rows(m: int, k: int, part: Part, route: ct.Tile) -> ct.Tile:
+        if ROUTES_PER_ROW == SORTED:
+            view, row = in_slot_order(x, m, part, BK)
+            return view.load((row, k), latency=LATENCY)
+        offsets, mask = _segments(max(route, 0) // ROUTES_PER_ROW, route >= 0, k, BK, K)
+        return x.get_raw_memory().load_offset(offsets, mask=mask, latency=LATENCY)
+
+    def multiply(rows: ct.Tile, w: ct.Tile, acc: ct.Tile) -> ct.Tile:
+        # Hopper's MMA wants 64 rows on its left, which few routes cannot give and weights can.
+        return ct.mma(w, rows.transpose(), acc) if SWAP else ct.mma(rows, w.transpose(), acc)
+
+    def finish(m: int, n: int, part: Part, route: ct.Tile, active: bool, acc: ct.Tile) -> None:
+        if GATED:
+            half = (width, part[1]) if SWAP else (part[1], width)
+            gate = ct.extract(acc, (0, 0), half)
+            up = ct.extract(acc, (1, 0) if SWAP else (0, 1), half)
+            damping = 1 + ct.exp2(gate * -_LOG2_E, flush_to_zero=True)
+            acc = ct.truediv(gate, damping, rounding_mode=ct.RoundingMode.APPROX) * up
+        if route_weights is not None:
+            scale = route_weights.get_raw_memory().load_offset(route, mask=(route >= 0) & active)
+            acc = acc * (scale[None, :] if SWAP else scale[:, None])
+        result = acc.astype(out.dtype).transpose() if SWAP else acc.astype(out.dtype)
+        if SORTED_OUT:
+            view, row = in_slot_order(out, m, part, width)
+            view.store((row, n), result)
+        else:
+            offsets, mask = _segments(route, route >= 0, n, width, N)
+            out.get_raw_memory().store_offset(offsets, result, mask=mask)
 
     def compute(tile: int, blocks: int) -> None:
         # GROUP blocks go through the columns together, to share weights in L2.
@@ -35,45 +92,23 @@ def grouped_gemm(
         height = 1 if GROUP == 1 else min(blocks - first, GROUP)
         m, n = first + tile % (GROUP * columns) % height, tile % (GROUP * columns) // height
         expert = ct.gather(owners, m, check_bounds=False)
-        route = ct.gather(slots, m * BM + ct.arange(BM, dtype=ct.int32), check_bounds=False)
-        live, active = (route >= 0)[:, None], (expert >= 0) & (expert < weights.shape[0])
-        row_start = (max(route, 0) // max(ROUTES_PER_ROW, 1) * K)[:, None]
-
-        acc = ct.zeros((BN, BM) if SWAP else (BM, BN), ct.float32)
+        active = (expert >= 0) & (expert < weights.shape[0])
+        routes = tuple(
+            ct.gather(slots, _range(m * BM + part[0], part[1]), check_bounds=False)
+            for part in ct.static_iter(parts)
+        )
+        accs = tuple(
+            ct.zeros((BN, part[1]) if SWAP else (part[1], BN), ct.float32)
+            for part in ct.static_iter(parts)
+        )
         for k in range(ct.where(active, ct.cdiv(K, BK), 0)):
-            if ROUTES_PER_ROW == SORTED:
-                rows = ct.load(x, (m, k), (BM, BK), padding_mode=ZERO, latency=LATENCY)
-            else:
-                # With a constant K the compiler sees aligned rows, and pipelines this gather.
-                depth = (k * BK + ct.arange(BK, dtype=ct.int32))[None, :]
-                wanted = live if K % BK == 0 else live & (depth < K)
-                rows = x.get_raw_memory().load_offset(
-                    row_start + depth, mask=wanted, latency=LATENCY
-                )
+            rows = tuple(load_rows(m, k, parts[i], routes[i]) for i in ct.static_iter(range(len(parts))))
             index = (expert, 0, n, k) if GATED else (expert, n, k)
             shape = (1, 2, width, BK) if GATED else (1, BN, BK)
             w = ct.load(weights, index, shape, padding_mode=ZERO, latency=LATENCY).reshape((BN, BK))
-            # Hopper's MMA wants 64 rows on its left, which few routes cannot give and weights can.
-            acc = ct.mma(w, rows.transpose(), acc) if SWAP else ct.mma(rows, w.transpose(), acc)
-
-        if GATED:
-            half = (width, BM) if SWAP else (BM, width)
-            acc, up = (
-                ct.extract(acc, (0, 0), half),
-                ct.extract(acc, (1, 0) if SWAP else (0, 1), half),
-            )
-            damping = 1 + ct.exp2(acc * -_LOG2_E, flush_to_zero=True)
-            acc = ct.truediv(acc, damping, rounding_mode=ct.RoundingMode.APPROX) * up
-        if route_weights is not None:
-            scale = route_weights.get_raw_memory().load_offset(route, mask=(route >= 0) & active)
-            acc = acc * (scale[None, :] if SWAP else scale[:, None])
-        result = acc.astype(out.dtype).transpose() if SWAP else acc.astype(out.dtype)
-        if SORTED_OUT:
-            ct.store(out, (m, n), result)
-        else:
-            column = (n * width + ct.arange(width, dtype=ct.int32))[None, :]
-            wanted = live if N % width == 0 else live & (column < N)
-            out.get_raw_memory().store_offset((route * N)[:, None] + column, result, mask=wanted)
+            accs = tuple(multiply(rows[i], w, accs[i]) for i in ct.static_iter(range(len(parts))))
+        for i in ct.static_iter(range(len(parts))):
+            finish(m, n, parts[i], routes[i], active, accs[i])
 
     if PERSISTENT:
         used = ct.gather(owners, owners.shape[0] - 1, check_bounds=False)
@@ -85,18 +120,21 @@ def grouped_gemm(
 
 @chained_kernel(do_not_specialize=("positions", "route_weights"))
 def sum_routes(
-    rows: ct.Array, positions: ct.Array, route_weights: ct.Array, out: ct.Array, TOP_K: Int,
-    WIDTH: Int,
+    rows: ct.Array, positions: ct.Array | None, route_weights: ct.Array, out: ct.Array, N: Int,
+    TOP_K: Int, TOKENS: Int, WIDTH: Int,
 ) -> None:  # fmt: skip
-    """Weights and adds up each token's rows, which are in slot order."""
+    """Weights and adds up each token's rows: in slot order with `positions`, else in route order."""
     follow_previous()
-    n = ct.bid(0)
-    for token in range(ct.bid(1), out.shape[0], ct.num_blocks(1)):
-        total = ct.zeros((1, WIDTH), ct.float32)
-        for choice in ct.static_iter(range(TOP_K)):
-            slot = ct.gather(positions, token * TOP_K + choice, check_bounds=False)
-            weight = ct.gather(route_weights, (token, choice), check_bounds=False)
-            row = ct.load(rows, (slot, n), (1, WIDTH), allow_tma=False).astype(ct.float32)
-            # An inactive route's zeros stay zeros, whatever its weight.
-            total += row * ct.where(row == 0, 0.0, weight)
-        ct.store(out, (token, n), total.astype(out.dtype), allow_tma=False)
+    n, token = ct.bid(0), _range((ct.bid(2) * ct.num_blocks(1) + ct.bid(1)) * TOKENS, TOKENS)
+    live = token < out.shape[0]
+    total = ct.zeros((TOKENS, WIDTH), ct.float32)
+    for choice in ct.static_iter(range(TOP_K)):
+        route = token * TOP_K + choice
+        weight = route_weights.get_raw_memory().load_offset(route, mask=live)
+        source = route if positions is None else ct.gather(positions, route)
+        offsets, mask = _segments(source.astype(ct.int64), live, n, WIDTH, N)
+        row = rows.get_raw_memory().load_offset(offsets, mask=mask).astype(ct.float32)
+        # An inactive route's zeros stay zeros, whatever its weight.
+        total += row * ct.where(row == 0, 0.0, weight[:, None])
+    offsets, mask = _segments(token, live, n, WIDTH, N)
+    out.get_raw_memory().store_offset(offsets, total.astype(out.dtype), mask=mask)

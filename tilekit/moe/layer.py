@@ -1,16 +1,16 @@
-"""A whole expert layer. Its rows stay in slot order between the two GEMMs."""
+"""A whole expert layer. Its activations stay in slot order between the two GEMMs."""
 
 from typing import Any
 
 from .. import arrays
 from ..errors import ArgumentError
-from . import checks
+from . import checks, tiles
 from .gemm_kernels import SORTED, sum_routes
 from .matmul import launch_gemm
 from .routing import MoeRouting, require
 from .work import Work, is_traced
 
-_SUM_WIDTH, _SUM_ROWS = 1024, 65535
+_SUM_TOKENS, _SUM_WIDTH, _GRID_SIDE = 4, 256, 65535
 
 
 def expert_layer(
@@ -64,15 +64,17 @@ def plan_layer(
         out = work.empty((tokens, width), "bfloat16")
     if tokens:
         halves = arrays.reshaped(gate_up, (experts, 2, inner, hidden))
-        slots = routing._slots.shape[0]
-        activated, rows = (work.empty((slots, size), "bfloat16") for size in (inner, width))
+        # Scattering small blocks saves writing their padding. Large ones store faster whole.
+        slots, stays_sorted = routing._slots.shape[0], routing._rows > tiles.SMALL_ROWS
+        activated = work.empty((slots, inner), "bfloat16")
+        rows = work.empty((slots if stays_sorted else tokens * top_k, width), "bfloat16")
         launch_gemm(work, routing, input, halves, activated, None, inner, hidden, top_k,
                     sorted_out=True, gated=True)  # fmt: skip
-        launch_gemm(work, routing, activated, down_weights, rows, None, width, inner,
-                    SORTED, sorted_out=True)  # fmt: skip
-        sum_width = min(_SUM_WIDTH, 1 << (width - 1).bit_length())
-        grid = -(-width // sum_width), min(tokens, _SUM_ROWS)
-        work.launch(
-            sum_routes, grid, rows, routing._positions, route_weights, out, top_k, sum_width
-        )
+        launch_gemm(work, routing, activated, down_weights, rows, None, width, inner, SORTED,
+                    sorted_out=stays_sorted)  # fmt: skip
+        groups = -(-tokens // _SUM_TOKENS)
+        grid = -(-width // _SUM_WIDTH), min(groups, _GRID_SIDE), -(-groups // _GRID_SIDE)
+        positions = routing._positions if stays_sorted else None
+        work.launch(sum_routes, grid, rows, positions, route_weights, out, width, top_k,
+                    _SUM_TOKENS, _SUM_WIDTH)  # fmt: skip
     return work, out

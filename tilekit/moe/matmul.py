@@ -99,7 +99,7 @@ def launch_gemm(
     blocks = routing._owners.shape[0] - 1
     if not blocks:
         return
-    rows = routing._slots.shape[0] // blocks
+    rows = routing._rows
     architecture, multiprocessors = tiles.machine(work.device)
     halves = 2 if gated else 1
     tile = tile or tiles.choose(architecture, blocks, rows, n * halves, k, routes_per_row == SORTED)
@@ -110,7 +110,7 @@ def launch_gemm(
     work.launch(
         _gemm_with(tile.occupancy, tile.warps), (grid,), x, weights, out, routing._slots, routing._owners,
         route_weights, n, k, routes_per_row, sorted_out, gated, rows, tile.columns, tile.depth,
-        tile.group, tile.swap, persistent, tile.latency,
+        tile.group, tile.swap, persistent, tile.latency, rows <= tiles.SMALL_ROWS,
     )  # fmt: skip
 
 

@@ -38,6 +38,11 @@ class MoeRouting:
         )
         self.num_experts = int(num_experts)
 
+    @property
+    def _rows(self) -> int:
+        """The slots in a block."""
+        return self._slots.shape[0] // (self._owners.shape[0] - 1)
+
     def _view(self) -> View:
         return arrays.require("routing", self._owners)
 

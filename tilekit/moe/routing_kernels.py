@@ -51,7 +51,7 @@ def _place(
     ct.scatter(owners, slot // ROWS, bucket, mask=(bucket >= 0) & (slot % ROWS == 0))
 
 
-@chained_kernel(do_not_specialize=_VARYING, num_worker_warps=8)
+@chained_kernel(do_not_specialize=_VARYING, num_worker_warps=4)
 def route_one_chunk(
     ids: ct.Array, slots: ct.Array, owners: ct.Array, positions: ct.Array, routes: int,
     experts: int, ROWS: Int, SIZE: Int,
@@ -59,8 +59,9 @@ def route_one_chunk(
     """The whole sort in one block, for the few routes of a decoding step."""
     follow_previous()
     route, bucket = _buckets(ids, routes, experts, SIZE)
-    _clear(slots)
-    _clear(owners)
+    # One block can clear both at once: so few routes never have more than 16 slots each.
+    ct.scatter(slots, ct.arange(SIZE * 16, dtype=ct.int32), -1)
+    ct.scatter(owners, route, -1)
     rank = _rank(bucket)
     opens_block = (bucket >= 0) & (rank % ROWS == 0)
     opener = ct.where(opens_block, bucket, experts + 1)

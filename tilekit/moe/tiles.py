@@ -19,36 +19,45 @@ class Tiles(NamedTuple):
 
 
 _HOPPER_MULTIPROCESSORS = 132
+_LONG_K = 2048
 _WIDEST_ALIGNMENT = 8
 """bf16 elements in 16 bytes. Rows of another length cannot be copied asynchronously."""
 
-# By the rows of a block. Only a kernel that neither gathers nor scatters may be persistent: with
-# either inside two loops, tileiras spills registers and drops the asynchronous MMA.
+_ROWS_BY_ROUTES_PER_EXPERT = ((8, 16), (20, 32), (48, 64), (104, 128), (148, 160), (2**31, 128))
+"""Near 128 routes, half of the experts would spill into a second block of 128, and few of 160."""
+SMALL_ROWS = 32
+"""Up to here a block is mostly padding, and a launch's latency matters."""
+
+# By the rows of a block. Large tiles may be persistent only if they neither gather nor scatter:
+# with either inside two loops, tileiras spills registers and drops the asynchronous MMA.
 HOPPER_GATHERED = {
-    16: Tiles(64, 128, 2, 4, swap=True),
+    16: Tiles(64, 128, 3, 4, swap=True),
     32: Tiles(128, 128, 2, 4, swap=True),
     64: Tiles(128, 64, 2, 4, group=8),
     128: Tiles(256, 64, 1, 8, group=16),
+    160: Tiles(128, 64, 2, 4, swap=True, group=16),
 }
 HOPPER_SORTED = {
     16: Tiles(64, 128, 2, 4, swap=True, persistent=True),
     32: Tiles(128, 64, 2, 4, swap=True, persistent=True),
-    64: Tiles(256, 64, 1, 8, persistent=True, latency=10, group=8),
-    128: Tiles(256, 64, 1, 8, persistent=True, group=8),
+    64: HOPPER_GATHERED[64],
+    128: Tiles(256, 64, 1, 8, persistent=True),
+    160: Tiles(128, 128, 1, 8, swap=True, persistent=True, group=16),
 }
 HOPPER_FEW_BLOCKS = Tiles(64, 256, 1, 4, swap=True, latency=10)
 """With at most one block to a multiprocessor, only a deep pipeline keeps memory busy."""
-UNTUNED = {
-    rows: Tiles(64 if rows < 64 else 128, 64, 1 + (rows < 128), group=8) for rows in HOPPER_SORTED
-}
+UNTUNED = {rows: Tiles(64 if rows < 64 else 128, 64, 1 + (rows < 128), group=8) for rows in HOPPER_SORTED}
 """Small enough for every architecture's shared memory."""
 RAGGED = Tiles(64, 32, 2, group=8)
 
 
+def tier(routes: int, experts: int) -> int:
+    """It never falls as `routes` grows."""
+    return sum(1 for most, _ in _ROWS_BY_ROUTES_PER_EXPERT if routes > most * experts)
+
+
 def block_rows(routes: int, experts: int) -> int:
-    """The height of a block of slots. It never falls as `routes` grows."""
-    per_expert = routes / experts
-    return 16 if per_expert <= 8 else 32 if per_expert <= 20 else 64 if per_expert <= 48 else 128
+    return _ROWS_BY_ROUTES_PER_EXPERT[tier(routes, experts)][1]
 
 
 def machine(device: int) -> tuple[str, int]:
@@ -66,10 +75,12 @@ def choose(architecture: str, blocks: int, rows: int, n: int, k: int, is_sorted:
         return RAGGED
     if architecture != "sm_90":
         tiles = UNTUNED[rows]
-    elif rows == 16 and k >= 2048 and blocks * n <= 64 * _HOPPER_MULTIPROCESSORS:
+    elif rows == 16 and k >= _LONG_K and blocks * n <= 64 * _HOPPER_MULTIPROCESSORS:
         tiles = HOPPER_FEW_BLOCKS
+    elif is_sorted and not (rows == 160 and k >= _LONG_K):
+        tiles = HOPPER_SORTED[rows]
     else:
-        tiles = (HOPPER_SORTED if is_sorted else HOPPER_GATHERED)[rows]
+        tiles = HOPPER_GATHERED[rows]
     if n >= tiles.columns and k >= tiles.depth:
         return tiles
     return tiles._replace(

@@ -6,7 +6,7 @@ from typing import Any
 from .. import serving
 from ..arrays import ArraySpec
 from ..errors import ArgumentError
-from . import checks
+from . import checks, tiles
 from .layer import plan_layer
 from .matmul import MoeInputMode, plan_matmul
 from .routing import MoeRouting, check_ids, sort_routes
@@ -58,7 +58,7 @@ def warmup_token_counts(
             ]  # fmt: skip
         keys = sorting.keys + [key for work, _ in plans for key in work.keys]
         everything.keys += keys
-        return keys
+        return [tiles.tier(tokens * top_k, experts), *keys]
 
     _visit_steps(keys_for, 1, keys_for(1), int(max_tokens), keys_for(int(max_tokens)))
     return serving.run(everything.warm_jobs()).check()

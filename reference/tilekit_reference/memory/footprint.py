@@ -45,12 +45,6 @@ def conjunction(*masks: Array | None) -> Array | None:
     return reduce(np.logical_and, partial) if partial else None
 
 
-def garbage(dtype: np.dtype, is_float: bool) -> Array:
-    """What an undefined element reads as: NaN, or an integer that few sums could cancel."""
-    bits = np.iinfo(dtype).max >> 1 if is_float else 0x9E3779B97F4A7C15 >> 64 - 8 * dtype.itemsize
-    return np.array(bits, dtype)
-
-
 class Footprint(ABC):
     """Reads and writes deal in bits: unsigned integers of the element's size."""
 

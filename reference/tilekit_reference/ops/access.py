@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..elements import I1, UNSIGNED, Array, Element, unsigned
+from ..elements import F16, I1, UNSIGNED, Array, Element, unsigned
 from ..floats import narrow
 from ..group import Group
 from ..ir import Op, Tile
 from ..memory.atomics import Update
-from ..memory.footprint import Footprint, garbage
+from ..memory.footprint import Footprint
 from ..memory.pointers import Pointers
 from ..memory.space import Memory
 from ..memory.tiles import Tiles, number
@@ -21,6 +21,7 @@ ATOMICS = ("atomic_rmw_tko", "atomic_cas_tko", "atomic_red_view_tko")
 WRITES = STORES + ATOMICS
 ACCESSES = LOADS + WRITES
 ADDRESS_ROLES = ("base", "extent", "stride", "index", "term")
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15
 _PADDINGS = {"zero": 0.0, "neg_zero": -0.0, "nan": np.nan, "pos_inf": np.inf, "neg_inf": -np.inf}
 
 Locate = Callable[[Memory, Sequence[Array]], Footprint]
@@ -41,12 +42,14 @@ def locator(op: Op) -> Locate:
     )
 
 
-def _undefined(element: Element) -> Array:
+def _undefined(element: Element, finite: bool = False) -> Array:
+    """The bits that an undefined element reads as. No few of them add up to anything plausible."""
     if element is I1:
         return np.array(1, np.uint8)
-    if element.format and element.bits == 8:
-        return narrow(np.full(1, np.nan), element).reshape(())
-    return garbage(UNSIGNED[element.dtype.itemsize], element.format is not None)
+    if element.format:
+        huge = 6e4 if element is F16 else 1e15
+        return unsigned(narrow(np.full(1, huge if finite else np.nan), element)).reshape(())
+    return np.array(_GOLDEN_RATIO >> 64 - element.bits, UNSIGNED[element.dtype.itemsize])
 
 
 def _view_padding(op: Op) -> Array | None:
@@ -60,11 +63,13 @@ def _view_padding(op: Op) -> Array | None:
 @grouped(*LOADS)
 def _load(op: Op) -> Execute:
     locate, dtype, padded = locator(op), op.type.element.dtype, op.positions("padding")
-    undefined = _undefined(op.type.element)
-    fixed_padding = undefined if (padding := _view_padding(op)) is None else padding
+    garbage = [_undefined(op.type.element, finite) for finite in (False, True)]
+    view_padding = _view_padding(op)
 
     def load(group: Group, *operands: Array) -> Array:
-        padding = unsigned(operands[padded[0]]) if padded else fixed_padding
+        undefined = garbage[group.launch.finite_padding]
+        padding = undefined if view_padding is None else view_padding
+        padding = unsigned(operands[padded[0]]) if padded else padding
         return locate(group.launch.memory, operands).read(padding, undefined).view(dtype)
 
     return load

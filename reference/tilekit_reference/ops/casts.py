@@ -45,8 +45,8 @@ def _integer_to_float(op: Op) -> Execute:
 @elementwise("ftoi")
 def _float_to_integer(op: Op) -> Execute:
     source, target = op.operands[0].type.element, op.type.element
-    if target is I1:
-        return lambda tile: widen(tile, source) != 0
+    if target is I1:  # the GPU tests the bits of an 8-bit float, so that its -0 is true
+        return lambda tile: (tile if source.bits <= 8 else widen(tile, source)) != 0
     # The hardware converts to no fewer than 16 bits, and an 8-bit result is their low half.
     size = max(target.dtype.itemsize, 2)
     dtype = np.dtype(f"i{size}") if op.attributes["signed"] else UNSIGNED[size]

@@ -54,6 +54,6 @@ def _integer_mma(op: Op) -> Execute:
         # float64 holds every sum of 8-bit products exactly.
         x = expand(read(x, op.attributes["x_signed"]), x_shape).astype(np.float64)
         y = expand(read(y, op.attributes["y_signed"]), y_shape).astype(np.float64)
-        return _product(x, y).astype(np.int64).astype(np.int32) + acc
+        return np.clip(_product(x, y) + acc, -(2**31), 2**31 - 1).astype(np.int32)
 
     return mma
