@@ -32,7 +32,7 @@ class ArraySpec:
     def __post_init__(self) -> None:
         shape = _sizes("shape", self.shape)
         strides = contiguous(shape) if self.strides is None else _sizes("strides", self.strides)
-        dtype = dtypes.NUMPY[_dtype_name("dtype", self.dtype)]
+        dtype = dtypes.numpy_dtype(_dtype_name("dtype", self.dtype))
         if len(strides) != len(shape):
             raise ArgumentError(f"`strides` {strides} must have one entry per axis of {shape}.")
         if not isinstance(self.alignment, int) or self.alignment < 1:
@@ -68,7 +68,7 @@ class View:
 
     @property
     def itemsize(self) -> int:
-        return dtypes.NUMPY[self.dtype].itemsize
+        return dtypes.ITEMSIZES[self.dtype]
 
     @property
     def span(self) -> int:
@@ -87,7 +87,7 @@ class View:
         """A NumPy array over the same host memory."""
         if type(self.owner) is np.ndarray:
             return self.owner
-        dtype = dtypes.NUMPY[self.dtype]
+        dtype = dtypes.numpy_dtype(self.dtype)
         if 0 in self.shape:
             return np.empty(self.shape, dtype)
         interface = {
@@ -179,12 +179,12 @@ def _dtype_name(name: str, dtype: Any) -> str:
     elif "float4" in str(dtype):
         cure = "Pass 4-bit floats packed as uint8, and read them with ct.unpack_from_bytes"
     else:
-        cure = f"Convert it with astype to one of: {', '.join(dtypes.NUMPY)}"
+        cure = f"Convert it with astype to one of: {', '.join(dtypes.ITEMSIZES)}"
     raise ArgumentError(f"Argument `{name}` has dtype {dtype}, which cuTile does not take. {cure}.")
 
 
 def _element_strides(name: str, byte_strides: Sequence[int], dtype: str) -> tuple[int, ...]:
-    itemsize = dtypes.NUMPY[dtype].itemsize
+    itemsize = dtypes.ITEMSIZES[dtype]
     strides = tuple([stride // itemsize for stride in byte_strides])
     if sum(strides) * itemsize != sum(byte_strides):
         raise _needs_copy(name, f"has byte strides {byte_strides} that split its elements")

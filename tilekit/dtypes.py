@@ -1,34 +1,48 @@
 """Array dtypes, named as cuTile names them."""
 
 import sys
+from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-_NATIVE = "bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
-_EXTENDED = "bfloat16 float8_e4m3fn float8_e5m2 float8_e8m0fnu float8_e5m3fnu"
-
-NUMPY: dict[str, np.dtype[Any]] = {
-    name: np.dtype(getattr(module, name))
-    for module, names in ((np, _NATIVE), (ml_dtypes, _EXTENDED))
-    for name in names.split()
-    if hasattr(module, name)
+ITEMSIZES = {
+    "bool_": 1,
+    **{f"{sign}int{8 * size}": size for sign in ("", "u") for size in (1, 2, 4, 8)},
+    **{"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8},
+    **{f"float8_{kind}": 1 for kind in ("e4m3fn", "e5m2", "e8m0fnu", "e5m3fnu")},
 }
-_NAMES: dict[Any, str] = {dtype: name for name, dtype in NUMPY.items()}
 
 
 def name_of(dtype: Any) -> str | None:
     """The name of a NumPy, torch or cuTile dtype, or None if no array can have it."""
     if isinstance(dtype, np.dtype):
-        return _NAMES.get(dtype)
-    text = str(dtype).removeprefix("torch.")
-    if (name := "bool_" if text == "bool" else text) in NUMPY:
+        return _name_of_numpy(dtype)
+    if name := _known(str(dtype).removeprefix("torch.")):
         return name
     try:
-        return _NAMES.get(np.dtype(dtype)) if isinstance(dtype, str | type) else None
+        return _name_of_numpy(np.dtype(dtype)) if isinstance(dtype, str | type) else None
     except TypeError:
         return None
+
+
+def _known(name: str) -> str | None:
+    name = "bool_" if name == "bool" else name
+    return name if name in ITEMSIZES else None
+
+
+@cache
+def _name_of_numpy(dtype: np.dtype[Any]) -> str | None:
+    return _known(dtype.name) if dtype.isnative else None
+
+
+@cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if hasattr(np, name):
+        return np.dtype(getattr(np, name))
+    import ml_dtypes  # slow to import, and a server of torch tensors never needs it
+
+    return np.dtype(getattr(ml_dtypes, name))
 
 
 def torch_dtype(name: str) -> Any:

@@ -40,9 +40,8 @@ def _numba_empty(shape: tuple[int, ...], dtype: str, stream: Any) -> Any:
     except ImportError:
         raise GpuError("This needs numba-cuda. Install tilekit's `gpu` extra.") from None
     get_context()
-    numpy_dtype = dtypes.NUMPY[dtype]
-    strides = tuple(stride * numpy_dtype.itemsize for stride in arrays.contiguous(shape))
-    return DeviceNDArray(shape, strides, numpy_dtype, stream=stream)
+    strides = tuple(stride * dtypes.ITEMSIZES[dtype] for stride in arrays.contiguous(shape))
+    return DeviceNDArray(shape, strides, dtypes.numpy_dtype(dtype), stream=stream)
 
 
 def empty_like(model: View, shape: tuple[int, ...], dtype: str) -> Any:
@@ -53,8 +52,8 @@ def empty_like(model: View, shape: tuple[int, ...], dtype: str) -> Any:
     if model.device == NOWHERE:
         return arrays.ArraySpec(shape, dtype)
     if model.device == HOST:
-        return np.empty(shape, dtypes.NUMPY[dtype])
+        return np.empty(shape, dtypes.numpy_dtype(dtype))
     if cupy and isinstance(owner, cupy.ndarray):
         with owner.device:
-            return cupy.empty(shape, dtypes.NUMPY[dtype])
+            return cupy.empty(shape, dtypes.numpy_dtype(dtype))
     return _numba_empty(shape, dtype, getattr(owner, "stream", None) or 0)

@@ -2,7 +2,6 @@
 
 from functools import cache
 
-import ml_dtypes
 import numpy as np
 
 from .elements import BF16, E8M0, F16, F32, F64, TF32, Array, Element, FloatFormat
@@ -38,12 +37,26 @@ def narrow(values: Array, element: Element, rounding: str = "even") -> Array:
         if element is F16:
             return values.astype(np.float16).view(np.uint16)
         if element is BF16 and values.dtype == np.float32:
-            return values.astype(ml_dtypes.bfloat16).view(np.uint16)
+            return _to_bfloat16(values)
     assert element.format is not None
     rounded = _round(values.astype(np.float64), element.format, rounding, element.bits <= 8)
     if element.bits <= 8:
         return _encode(rounded, element.format)
     return narrow(rounded.astype(np.float32), F32 if element is TF32 else element)
+
+
+def _to_bfloat16(values: Array) -> Array:
+    """Adding just under half a step, plus the last kept bit, rounds ties to even."""
+    bits = values.view(np.uint32)
+    rounded = bits >> 16
+    rounded &= 1
+    rounded += bits
+    rounded += 0x7FFF
+    rounded >>= 16
+    result = rounded.astype(np.uint16)
+    if (is_nan := np.isnan(values)).any():
+        result[is_nan] = 0x7FFF
+    return result
 
 
 def flush(values: Array) -> Array:

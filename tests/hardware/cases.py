@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import tilekit
-from tilekit.dtypes import NUMPY, name_of
+from tilekit.dtypes import numpy_dtype, name_of
 
 FORMAT = {"format": "tilekit hardware recording", "version": 1}
 
@@ -74,7 +74,7 @@ def load(path):
 
     def fetch(dtype, shape):
         nonlocal position
-        dtype, count = NUMPY[dtype], int(np.prod(shape))
+        dtype, count = numpy_dtype(dtype), int(np.prod(shape))
         planes = np.frombuffer(blob, np.uint8, count * dtype.itemsize, position)
         position += planes.size
         return planes.reshape(dtype.itemsize, count).T.copy().view(dtype).reshape(shape)

@@ -4,7 +4,7 @@ import cuda.tile as ct
 import numpy as np
 
 import tilekit
-from tilekit.dtypes import NUMPY
+from tilekit.dtypes import numpy_dtype
 from tilekit.testing.values import edge_values
 
 from .cases import Case, kernel_from
@@ -62,17 +62,17 @@ def candidates(dtype):
 
 
 def inputs(dtype):
-    rng, edges = np.random.default_rng(0), edge_values(NUMPY[dtype])
-    size = NUMPY[dtype].itemsize
+    rng, edges = np.random.default_rng(0), edge_values(numpy_dtype(dtype))
+    size = numpy_dtype(dtype).itemsize
 
     def random(count):
-        bits = np.frombuffer(rng.bytes(count * size), NUMPY[dtype])
+        bits = np.frombuffer(rng.bytes(count * size), numpy_dtype(dtype))
         if dtype == "bool_":
             return bits.view(np.uint8) > 127
         if "float" not in dtype:
             return bits
         moderate = rng.standard_normal(count) * 10.0 ** rng.integers(-2, 3, count)
-        return np.where(np.arange(count) % 4 == 0, bits, moderate.astype(NUMPY[dtype]))
+        return np.where(np.arange(count) % 4 == 0, bits, moderate.astype(numpy_dtype(dtype)))
 
     rest = LENGTH - len(edges) ** 2
     x, y = np.repeat(edges, len(edges)), np.tile(edges, len(edges))
@@ -95,7 +95,7 @@ def build(dtype, pairs):
         lines.append(f"    ct.store(to_{result}, ({rows[result]}, 0), {tile}, allow_tma=False)")
         outputs.append((3 + results.index(result), rows[result], text))
         rows[result] += 1
-    arrays = inputs(dtype) + [np.zeros((rows[r], LENGTH), NUMPY[r]) for r in results]
+    arrays = inputs(dtype) + [np.zeros((rows[r], LENGTH), numpy_dtype(r)) for r in results]
     return Case(
         f"edges-{dtype}", "\n".join(lines) + "\n", (1,), arrays, ["a"] * len(arrays), outputs
     )

@@ -3,7 +3,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from tilekit.dtypes import NUMPY
+from tilekit.dtypes import numpy_dtype
 from tilekit.testing.values import random_values
 
 from .cases import Case
@@ -137,10 +137,10 @@ def programs(draw):
 
     views = [writer.pick(VIEWS) for _ in range(3)]
     arrays = [
-        random_values(rng, VIEWS[view](*extents), NUMPY[dtype])
+        random_values(rng, VIEWS[view](*extents), numpy_dtype(dtype))
         for view, dtype in zip(views[:2], variables.values(), strict=True)
     ]
-    arrays.append(np.ones(VIEWS[views[2]](*extents), NUMPY[result]))
+    arrays.append(np.ones(VIEWS[views[2]](*extents), numpy_dtype(result)))
     grid = tuple(-(-extent // side) for extent, side in zip(extents, shape, strict=True))
     source, scalars = "\n".join(lines) + "\n", [draw(st.integers(0, 40))]
     return Case("program", source, grid, arrays, views, [(2, None, "out")], scalars)

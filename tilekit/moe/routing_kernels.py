@@ -5,7 +5,7 @@
                    One more entry holds the number of blocks in use
     positions[r]   the slot of route r
 
-No step uses atomics, so the order never varies.
+A route's rank is the number of earlier routes of its chunk in its bucket. No step uses atomics, so the order never varies.
 """
 
 import cuda.tile as ct
@@ -31,10 +31,13 @@ def _count(pairs: ct.Tile) -> ct.Tile:
     return ct.sum(pairs.astype(ct.int32), axis=1)
 
 
-def _rank(bucket: ct.Tile) -> ct.Tile:
-    """How many earlier routes of the chunk share each route's bucket."""
-    lane = ct.arange(bucket.shape[0], dtype=ct.int32)
-    return _count((bucket[:, None] == bucket[None, :]) & (lane[:, None] > lane[None, :]))
+def _same(bucket: ct.Tile) -> ct.Tile:
+    return bucket[:, None] == bucket[None, :]
+
+
+def _earlier(size: int) -> ct.Tile:
+    lane = ct.arange(size, dtype=ct.int32)
+    return lane[:, None] > lane[None, :]
 
 
 def _clear(array: ct.Array) -> None:
@@ -62,7 +65,7 @@ def route_one_chunk(
     # One block can clear both at once: so few routes never have more than 16 slots each.
     ct.scatter(slots, ct.arange(SIZE * 16, dtype=ct.int32), -1)
     ct.scatter(owners, route, -1)
-    rank = _rank(bucket)
+    rank = _count(_same(bucket) & _earlier(SIZE))
     opens_block = (bucket >= 0) & (rank % ROWS == 0)
     opener = ct.where(opens_block, bucket, experts + 1)
     slot = _count(opener[None, :] < bucket[:, None]) * ROWS + rank
@@ -81,9 +84,10 @@ def count_routes(
     _clear(slots)
     _clear(owners)
     ct.store(counts, (ct.bid(0), 0), ct.zeros((1, BUCKETS), ct.int32), allow_tma=False)
-    rank = _rank(bucket)
+    # One reduction gives both: the rank in the low half, the bucket's total in the high one.
+    both = ct.sum(ct.where(_same(bucket), _earlier(CHUNK) + (1 << 16), 0), axis=1)
+    rank, total = both & 0xFFFF, both >> 16
     ct.scatter(positions, route, rank)
-    total = _count(bucket[:, None] == bucket[None, :])
     ct.scatter(counts, (ct.bid(0), bucket), total, mask=rank == 0)
 
 

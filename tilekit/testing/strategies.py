@@ -29,7 +29,7 @@ def _choose(name: str, chosen: Sequence[str], known: Any) -> None:
 def dtypes(*kinds: str) -> st.SearchStrategy[np.dtype[Any]]:
     """NumPy dtypes of the kinds "float", "int", "bool" and "fp8". By default, the first two."""
     _choose("kinds", kinds := kinds or ("float", "int"), _KINDS)
-    return st.sampled_from([_dtypes.NUMPY[name] for kind in kinds for name in _KINDS[kind]])
+    return st.sampled_from([_dtypes.numpy_dtype(name) for kind in kinds for name in _KINDS[kind]])
 
 
 def ragged_extents(tile: int, max_tiles: int = 3, min_size: int = 1) -> st.SearchStrategy[int]:
@@ -60,8 +60,8 @@ def arrays(
     """
     _choose("layouts", layouts, _LAYOUTS)
     if (name := _dtypes.name_of(dtype := _value(draw, dtype))) is None:
-        raise ArgumentError(f"`dtype` is {dtype}. Choose one of {', '.join(_dtypes.NUMPY)}.")
-    dtype, shape = _dtypes.NUMPY[name], _value(draw, shape)
+        raise ArgumentError(f"`dtype` is {dtype}. Choose one of {', '.join(_dtypes.ITEMSIZES)}.")
+    dtype, shape = _dtypes.numpy_dtype(name), _value(draw, shape)
     shape = tuple(_value(draw, extent) for extent in (shape if np.iterable(shape) else (shape,)))
     array = _laid_out(draw(st.sampled_from(layouts)) if shape else "contiguous", shape, dtype)
     filling = draw(st.sampled_from(["ones", "counting", "random", "edges"][: 3 + edge_values]))
