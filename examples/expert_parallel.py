@@ -8,8 +8,8 @@ import tempfile
 
 import torch
 import torch.distributed as dist
-from moe_block import Experts
 
+from moe_block import Experts
 from tilekit.moe import MoeRouting, expert_layer
 
 EXPERTS, TOP_K, HIDDEN, INNER = 8, 2, 64, 32

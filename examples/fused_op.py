@@ -51,7 +51,10 @@ def main():
     print("cpu: gradcheck passes")
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    compiled = torch.compile(lambda gate, up: swiglu(gate, up).square().sum(), fullgraph=True)
+    backend = "inductor" if device == "cuda" else "aot_eager"  # on a CPU, inductor needs g++
+    compiled = torch.compile(
+        lambda gate, up: swiglu(gate, up).square().sum(), fullgraph=True, backend=backend
+    )
     for rows in (40, 77):
         gate, up = (torch.randn(rows, 50, device=device, requires_grad=True) for _ in range(2))
         expected = (torch.nn.functional.silu(gate) * up).square().sum()

@@ -2,9 +2,9 @@
 
 import cuda.tile as ct
 import numpy as np
-from each_backend import on_each_backend
 from ml_dtypes import bfloat16
 
+from each_backend import on_each_backend
 from tilekit import tile_kernel
 
 ZERO = ct.PaddingMode.ZERO

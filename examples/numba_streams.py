@@ -3,10 +3,10 @@
 import sys
 
 import numpy as np
-from matmul import launch_for
 from ml_dtypes import bfloat16
 
 import tilekit
+from matmul import launch_for
 
 
 def main():

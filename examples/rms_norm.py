@@ -2,8 +2,8 @@
 
 import cuda.tile as ct
 import numpy as np
-from each_backend import on_each_backend
 
+from each_backend import on_each_backend
 from tilekit import tile_kernel
 
 ZERO = ct.PaddingMode.ZERO

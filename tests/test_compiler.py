@@ -10,9 +10,9 @@ from pathlib import Path
 
 import cuda.tile as ct
 import pytest
-from kernels import new_add, vectors
 
 import tilekit
+from kernels import new_add, vectors
 from tilekit import TilekitError, jit_cache
 from tilekit.gpu import tileiras
 

@@ -1,19 +1,28 @@
-import attention
-import matmul
 import pytest
-import rms_norm
-import softmax
-import vector_add
 from ml_dtypes import bfloat16
 
+import attention
+import matmul
+import rms_norm
+import softmax
 import tilekit
+import vector_add
 from tilekit import ArraySpec
 from tilekit.moe import MoeInputMode, tiles, warmup_token_counts
 from tilekit.moe.gemm_kernels import grouped_gemm
 
 TARGETS = ["sm_80", "sm_90", "sm_100", "sm_120"]
-SCRIPTS = ["vector_add", "softmax", "rms_norm", "matmul", "attention", "moe_block", "fused_op",
-           "expert_parallel", pytest.param("numba_streams", marks=pytest.mark.gpu)]  # fmt: skip
+SCRIPTS = [
+    "vector_add",
+    "softmax",
+    "rms_norm",
+    "matmul",
+    "attention",
+    "moe_block",
+    "fused_op",
+    "expert_parallel",
+    pytest.param("numba_streams", marks=pytest.mark.gpu),
+]
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
@@ -52,7 +61,7 @@ def test_every_moe_tile_configuration_compiles(target):
             warmup_token_counts(
                 512, 2, weights(2048, 2048), MoeInputMode.TOKEN_ROWS, weighted=True
             ),
-            warmup_token_counts(512, 2, weights(4096, 2048), down_weights=weights(2048, 2048)),
+            warmup_token_counts(512, 2, weights(2048, 2048), down_weights=weights(2048, 1024)),
             warmup_token_counts(512, 2, weights(33, 17), MoeInputMode.ROUTED_ROWS, weighted=False),
         ]
     keys = [result.key for report in reports for result in report.results]

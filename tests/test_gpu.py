@@ -9,10 +9,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from kernels import add_body, copy2d, new_add, sum_list, vectors
-from test_kernel import OnlyDLPack
 
 import tilekit
+from kernels import add_body, copy2d, new_add, sum_list, vectors
+from test_kernel import OnlyDLPack
 from tilekit import CutileContext, RecompileError, TilekitError, tile_kernel
 
 pytestmark = pytest.mark.gpu
@@ -91,9 +91,18 @@ def test_repeated_launches_notice_every_change():
 
     memory = torch.arange(256.0, device="cuda")
     x, y = memory[:32], memory[128:160]
-    calls = [(x, y, 2.0, 16, 32), (x, y, 3.0, 32, 32), (x, y, 3.0, 5, 32), (x, y, 3, 5, 32),
-             (x, y, 2.0, 16, 16), (memory[1:33], y, 2.0, 16, 32), (memory[:64:2], y, 2.0, 16, 32),
-             (x, x, 2.0, 16, 32), (x, y[:20], 2.0, 16, 32), (x, y, 1e39, 16, 32)]  # fmt: skip
+    calls = [
+        (x, y, 2.0, 16, 32),
+        (x, y, 3.0, 32, 32),
+        (x, y, 3.0, 5, 32),
+        (x, y, 3, 5, 32),
+        (x, y, 2.0, 16, 16),
+        (memory[1:33], y, 2.0, 16, 32),
+        (memory[:64:2], y, 2.0, 16, 32),
+        (x, x, 2.0, 16, 32),
+        (x, y[:20], 2.0, 16, 32),
+        (x, y, 1e39, 16, 32),
+    ]
     for source, target, factor, shift, tile in calls * 3:
         memory.copy_(torch.arange(256.0) + 1)
         expected = target.clone()
@@ -286,6 +295,11 @@ def test_warmup_launches_and_allocates_nothing():
         with pytest.raises(RecompileError, match="`a`: length of axis 0"):
             add[2](a[:31], b, out)
     assert torch.equal(out, a + b)
+
+
+def test_the_sanitizer_says_that_it_misses_gpu_launches(add):
+    with tilekit.sanitize(), pytest.warns(RuntimeWarning, match="backend"):
+        add[2](*tensors())
 
 
 def test_a_launch_for_another_target_is_refused(add):

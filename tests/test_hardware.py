@@ -1,13 +1,13 @@
 """The reference backend against the GPU: recorded everywhere, and live where there is one."""
 
 import pytest
+from hypothesis import given, settings
+
+import tilekit
 from hardware import cases
 from hardware.compare import differences
 from hardware.programs import programs
 from hardware.record import RECORDING
-from hypothesis import given, settings
-
-import tilekit
 
 RECORDED = cases.load(RECORDING)
 

@@ -11,10 +11,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from kernels import Int, add_body, copy2d, new_add, sum_list, vectors
 from numpy.testing import assert_array_equal
 
 import tilekit
+from kernels import Int, add_body, copy2d, new_add, sum_list, vectors
 from tilekit import ArraySpec, TilekitError, tile_kernel
 
 both = pytest.mark.usefixtures("tilekit_backend")
@@ -59,7 +59,7 @@ def test_calls_that_do_not_bind():
     add, (a, b, out) = new_add(), vectors()
     for call, message in [
         (lambda: add[1](a, b), "missing.*'out'"),
-        (lambda: add[1](a, b, out, 16, 1), "too many"),
+        (lambda: add[1](a, b, out, 16, 1), "5 were given"),
         (lambda: add[1](a, b, out, a=a), "multiple values"),
         (lambda: add[1](a, b, out, SIZE=1), "SIZE"),
         (lambda: add(a, b, out), r"add_body\[grid\]"),
@@ -96,10 +96,17 @@ class Affine:
 
 @tile_kernel
 def everything(
-    affine, pair, out: ct.IndexedWithInt64, big: ct.ScalarInt64, flag,
+    affine,
+    pair,
+    out: ct.IndexedWithInt64,
+    big: ct.ScalarInt64,
+    flag,
     rows: Annotated[ct.Array, ct.ArrayAnnotation(static_shape_dims=(-1,))],
-    SHAPE: ct.Constant[tuple[int]], SIGN: ct.Constant, DTYPE: ct.Constant, absent=None,
-):  # fmt: skip
+    SHAPE: ct.Constant[tuple[int]],
+    SIGN: ct.Constant,
+    DTYPE: ct.Constant,
+    absent=None,
+):
     x = ct.load(affine.source, (0,), SHAPE) * affine.scale + affine.shift
     x += ct.load(pair[0], (0,), SHAPE) * pair[1][0] + (big >> 32).astype(ct.float32)
     x += ct.sum(ct.load(rows, (0, 0), (1, rows.shape[-1])))
@@ -114,8 +121,17 @@ def test_every_kind_of_parameter(dtype):
     a, b, _ = vectors(8)
     expected = -(a * 0.5 + 3 + b * 32 + 5 + 4)
     # `a` is both a dataclass field and the output.
-    everything[1](Affine(a, 0.5, 3), (b, (32,)), a, 5 << 32, True, np.ones((2, 4), np.float32),
-                  (8,), Sign.MINUS, dtype)  # fmt: skip
+    everything[1](
+        Affine(a, 0.5, 3),
+        (b, (32,)),
+        a,
+        5 << 32,
+        True,
+        np.ones((2, 4), np.float32),
+        (8,),
+        Sign.MINUS,
+        dtype,
+    )
     assert_array_equal(a, expected)
 
 
@@ -330,7 +346,7 @@ def test_a_gpu_request_without_a_gpu_names_the_cause(python):
 
 def test_the_reference_package_stands_alone(python):
     script = """
-        import sys, tilekit_reference, tilekit_reference.sanitizer, tilekit_reference.tracing
+        import sys, tilekit_reference.program, tilekit_reference.sanitizer
         assert not {"tilekit", "cuda.tile"} & set(sys.modules)
     """
     assert python(script=script).returncode == 0

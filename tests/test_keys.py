@@ -2,8 +2,8 @@ import cuda.tile as ct
 import numpy as np
 import pytest
 import torch
-from kernels import copy2d, new_add, sum_list, vectors
 
+from kernels import copy2d, new_add, sum_list, vectors
 from tilekit import ArraySpec, TilekitError, tile_kernel
 from tilekit_reference.bytecode import decode
 

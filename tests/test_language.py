@@ -1,13 +1,15 @@
 """What ops compute, against NumPy or known values, on both backends."""
 
+from typing import Annotated
+
 import cuda.tile as ct
 import numpy as np
 import pytest
-from hardware.cases import kernel_from
-from kernels import ZERO, Int
 from ml_dtypes import bfloat16, finfo, float8_e4m3fn, float8_e5m2
 from numpy.testing import assert_array_equal
 
+from hardware.cases import kernel_from
+from kernels import ZERO, Int
 from tilekit import tile_kernel
 
 pytestmark = pytest.mark.usefixtures("tilekit_backend")
@@ -42,6 +44,67 @@ def test_bfloat16_arithmetic_and_rounding():
     halfway = f32(1.00390625, 1.01171875)
     rounded = apply("x.astype(ct.bfloat16)", x=halfway, dtype=bfloat16)
     assert rounded.tolist() == [1.0, 1.015625]
+
+
+X, Y = i32(-7, 5, 6, 0), i32(2, 5, 3, 1)
+
+
+@pytest.mark.parametrize(
+    ("expression", "expected"),
+    [
+        ("ct.bitwise_or(ct.bitwise_and(x, y), ct.bitwise_not(x))", X & Y | ~X),
+        ("ct.bitwise_xor(ct.bitwise_lshift(x, y), ct.bitwise_rshift(x, y))", X << Y ^ X >> Y),
+        ("ct.floordiv(x, y) * 10 + ct.mod(x, y)", X // Y * 10 + X % Y),
+        ("ct.divmod(x, y)[0] * 10 + ct.divmod(x, y)[1]", X // Y * 10 + X % Y),
+        ("ct.abs(ct.negative(x)) + ct.prod(y)", abs(X) + 30),
+        ("ct.equal(x, y) * 4 + ct.less(x, y) * 2 + ct.greater(x, y)", [2, 4, 1, 2]),
+        ("ct.not_equal(x, y) * 4 + ct.less_equal(x, y) * 2 + ct.greater_equal(x, y)", [6, 3, 5, 6]),
+        (
+            "ct.sum(ct.matmul(ct.expand_dims(x + 0.0, 1), y[None, :] + 0.0), 1).astype(x.dtype)",
+            X * 11,
+        ),
+        ("x + ct.sum(x, keepdims=True).item() + ct.ensure_constant(x.ndim)", X + 5),
+        ("ct.transpose(x.reshape((2, 2))).permute((1, 0)).reshape((4,))", X),
+        ("x.insert((1,), y.extract((0,), (2,)))", [-7, 5, 2, 5]),
+    ],
+)
+def test_functions_by_name(expression, expected):
+    assert_array_equal(apply(expression, x=X, y=Y), expected)
+
+
+def test_compile_time_helpers_and_view_attributes():
+    listed = Annotated[list, ct.ListAnnotation(element=ct.IndexedWithInt64)]
+
+    @tile_kernel
+    def describe(arrays: listed, out):
+        ct.static_assert(out.ndim == 1)
+        if out.dtype != ct.int64:
+            raise ct.static_exception(TypeError("int64 is due"))
+        view = arrays[0].tiled_view((4,), traversal_steps=(2,))
+        facts = view.tile_shape[0] * 10 + view.traversal_steps[0]
+        ct.store(out, (0,), arrays[0].strides[0] * 100 + facts)
+
+    describe[1]([np.zeros(9)[::3]], out := np.zeros(1, np.int64))
+    assert out[0] == 342
+    with pytest.raises(ct.StaticException, match="int64 is due"):
+        describe[1]([np.zeros(9)], np.zeros(1))
+
+
+def test_zero_dimensional_arrays():
+    @tile_kernel
+    def bump(x, out, n):
+        for _ in range(n):
+            ct.store(out, (), ct.load(out, (), ()) + ct.gather(x, ()))
+        ct.atomic_add(
+            x,
+            (),
+            ct.load(
+                out, (), (), memory_order=ct.MemoryOrder.ACQUIRE, memory_scope=ct.MemoryScope.DEVICE
+            ),
+        )
+
+    bump[1](x := np.array(2, np.int32), out := np.array(1, np.int32), 16)
+    assert (x, out) == (35, 33)
 
 
 def test_floor_division_of_constants_scalars_and_tiles():

@@ -1,13 +1,13 @@
-import moe_oracle as oracle
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16
-from moe_oracle import assert_rounds_to, normal
 
+import moe_oracle as oracle
 import tilekit
+from moe_oracle import assert_rounds_to, normal
 from tilekit import ArraySpec, TilekitError
 from tilekit.moe import (
     MoeInputMode,
@@ -169,8 +169,13 @@ def test_under_torch_compile(rng, device):
 
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     for tokens in (5, 9, 100):
-        arrays = (normal(rng, tokens, 16), normal(rng, 4, 32, 16), normal(rng, 4, 16, 16),
-                  rng.integers(0, 4, (tokens, 2)), rng.random((tokens, 2), np.float32))  # fmt: skip
+        arrays = (
+            normal(rng, tokens, 16),
+            normal(rng, 4, 32, 16),
+            normal(rng, 4, 16, 16),
+            rng.integers(0, 4, (tokens, 2)),
+            rng.random((tokens, 2), np.float32),
+        )
         args = [as_tensor(array, device) for array in arrays]
         assert all(map(torch.equal, compiled(*args), model(*args)))
 

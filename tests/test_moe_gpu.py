@@ -2,13 +2,13 @@ import shutil
 import subprocess
 import sys
 
-import moe_oracle as oracle
 import numpy as np
 import pytest
 import torch
-from moe_oracle import assert_rounds_to, normal
 
+import moe_oracle as oracle
 import tilekit
+from moe_oracle import assert_rounds_to, normal
 from tilekit.moe import MoeInputMode, MoeRouting, expert_layer, routed_grouped_matmul
 
 pytestmark = pytest.mark.gpu

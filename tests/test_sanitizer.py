@@ -4,10 +4,10 @@ import tracemalloc
 import cuda.tile as ct
 import numpy as np
 import pytest
-from gallery import GALLERY
-from kernels import new_add, vectors
 
 import tilekit
+from gallery import GALLERY
+from kernels import new_add, vectors
 from tilekit import SanitizerError, TilekitError, tile_kernel
 
 

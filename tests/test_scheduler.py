@@ -97,6 +97,7 @@ def test_a_deadlock_is_reported_with_its_line(blocks):
         spins = 0
         while ct.atomic_add(flag, 0, 0) == 0:
             spins += 1
+            ct.store(out, (0,), -1)
         ct.store(out, (0,), spins)
 
     with pytest.raises(TilekitError, match=rf"(?s)Deadlock: {blocks} block.*while ct.atomic_add"):

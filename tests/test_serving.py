@@ -10,10 +10,10 @@ from pathlib import Path
 import cuda.tile as ct
 import numpy as np
 import pytest
-from kernels import new_add, vectors
-from test_kernel import Affine, Sign, everything
 
 import tilekit
+from kernels import new_add, vectors
+from test_kernel import Affine, Sign, everything
 from tilekit import ArraySpec, RecompileError, TilekitError, manifest, tile_kernel
 
 both = pytest.mark.usefixtures("tilekit_backend")

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from hypothesis import find, given, settings
 from hypothesis import strategies as st
-from kernels import copy2d, new_add, vectors
 
 import tilekit
+from kernels import copy2d, new_add, vectors
 from tilekit import TilekitError, tile_kernel
 from tilekit.testing import assert_backends_agree, assert_order_independent, strategies
 

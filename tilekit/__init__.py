@@ -1,23 +1,27 @@
 """Test cuTile kernels on any CPU, then serve them on the GPU, warmed and cached."""
 
-from tilekit_reference.sanitizer import SanitizerError
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-from . import debug, jit_cache
+from . import jit_cache
 from .arrays import ArraySpec
-from .bundle import export_bundle, load_bundle
-from .debug import sanitize
 from .errors import RecompileError, TilekitError
 from .gpu.context import CutileContext
 from .gpu.status import gpu_status
 from .kernel import TileKernel, tile_kernel
 from .keys import CacheKey
-from .manifest import save_manifest
 from .modes import backend, frozen, schedule
 from .parameters import ConstantGrid
-from .serving import warmup_manifest, warmup_many
 from .specialization import counters
 from .torch_ops import custom_op
 from .transfer import to_device, to_host
+
+if TYPE_CHECKING:
+    from . import debug
+    from .bundle import export_bundle, load_bundle
+    from .debug import SanitizerError, sanitize
+    from .manifest import save_manifest
+    from .serving import warmup_manifest, warmup_many
 
 __version__ = "0.1.0"
 
@@ -48,3 +52,26 @@ __all__ = [
     "warmup_manifest",
     "warmup_many",
 ]
+
+# Imported on first use, so that a server reaches its first launch sooner.
+_LAZY = {
+    "SanitizerError": "debug",
+    "export_bundle": "bundle",
+    "load_bundle": "bundle",
+    "sanitize": "debug",
+    "save_manifest": "manifest",
+    "warmup_manifest": "serving",
+    "warmup_many": "serving",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "debug":
+        return import_module(".debug", __name__)
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_LAZY[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -4,8 +4,8 @@ import copy
 import dataclasses
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from enum import Enum
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import cuda.tile as ct
@@ -97,7 +97,7 @@ class Arguments:
 
     def _dataclass(self, name: str, rule: Rule, value: Any) -> Aggregate:
         # Giving a field its hint would mean building the instance again inside the kernel.
-        bare = replace(rule, hints=False)
+        bare = rule._replace(hints=False)
         items = []
         for field in dataclasses.fields(value):
             item = getattr(value, field.name)
@@ -127,8 +127,9 @@ class Arguments:
                 " number, or check the order of the arguments."
             )
         self.views.append(view)
+        aligned = not view.address % ALIGNMENT
         self._leaf_of[view] = len(self._leaves)
-        return _array_key(rule, view)
+        return _array_key(rule, view.name, view.dtype, view.shape, view.strides, aligned)
 
     def _list(self, name: str, rule: Rule, items: list[Any]) -> ArrayKey:
         views = [
@@ -186,20 +187,20 @@ def _constant(name: str, value: Any) -> Any:
     )
 
 
-def _static(view: View, axes: tuple[int, ...], sizes: tuple[int, ...]) -> Sizes:
+def _static(name: str, axes: tuple[int, ...], sizes: tuple[int, ...]) -> Sizes:
     if not axes:
         return (None,) * len(sizes)
     if not all(-len(sizes) <= axis < len(sizes) for axis in axes):
         raise ArgumentError(
-            f"Argument `{view.name}` has rank {len(sizes)}, and its annotation names axes {axes}."
+            f"Argument `{name}` has rank {len(sizes)}, and its annotation names axes {axes}."
             " Make them agree."
         )
     return tuple(size if {a, a - len(sizes)} & {*axes} else None for a, size in enumerate(sizes))
 
 
-def _overlaps_itself(view: View) -> bool:
+def _overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     reach = 0
-    for stride, extent in sorted(zip(view.strides, view.shape, strict=True)):
+    for stride, extent in sorted(zip(strides, shape, strict=True)):
         if extent > 1:
             if stride <= reach:
                 return True
@@ -207,36 +208,43 @@ def _overlaps_itself(view: View) -> bool:
     return False
 
 
-def _array_key(rule: Rule, view: View) -> ArrayKey:
-    shape, strides = view.shape, view.strides
+@lru_cache(4096)
+def _array_key(
+    rule: Rule,
+    name: str,
+    dtype: str,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    aligned: bool,
+) -> ArrayKey:
     if not rule.int64 and max((0, *shape, *strides)) > _I32_MAX:
         raise ArgumentError(
-            f"Argument `{view.name}` has shape {shape} and strides {strides}, beyond int32."
+            f"Argument `{name}` has shape {shape} and strides {strides}, beyond int32."
             " Annotate its parameter with ct.IndexedWithInt64."
         )
-    static_shape = _static(view, rule.static_shape, shape)
+    static_shape = _static(name, rule.static_shape, shape)
     if rule.static_strides:
-        static_strides = _static(view, rule.static_strides, strides)
+        static_strides = _static(name, rule.static_strides, strides)
     else:
         static_strides = tuple([1 if stride == 1 else None for stride in strides])
     extent_divisors, stride_divisors = [1] * len(shape), [1] * len(shape)
     if rule.hints:
-        aligned, unit_axis = ALIGNMENT // view.itemsize, None
+        divisor, unit_axis = ALIGNMENT // dtypes.ITEMSIZES[dtype], None
         for axis, stride in enumerate(strides):
             unit_axis = axis if stride == 1 else unit_axis
-            if static_strides[axis] is None and not stride % aligned:
-                stride_divisors[axis] = aligned
+            if static_strides[axis] is None and not stride % divisor:
+                stride_divisors[axis] = divisor
         if unit_axis is not None and static_shape[unit_axis] is None:
             extent_divisors[unit_axis] = 1 if shape[unit_axis] % ALIGNMENT else ALIGNMENT
     return ArrayKey(
-        view.dtype,
+        dtype,
         "int64" if rule.int64 else "int32",
         static_shape,
         static_strides,
         tuple(extent_divisors),
         tuple(stride_divisors),
-        ALIGNMENT if rule.hints and not view.address % ALIGNMENT else 1,
-        _overlaps_itself(view),
+        ALIGNMENT if rule.hints and aligned else 1,
+        _overlaps_itself(shape, strides),
     )
 
 

@@ -61,8 +61,13 @@ def export_bundle(
             digests[target] = hashlib.sha256(cubin).hexdigest()
             cubins[digests[target]] = cubin
         rows.append(entry.to_json() | {"source": _fingerprint(specialization), "cubins": digests})
-    index = {"format": _FORMAT, "version": _VERSION, "cuda_tile": ct.__version__,
-             "targets": targets, "entries": rows}  # fmt: skip
+    index = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "cuda_tile": ct.__version__,
+        "targets": targets,
+        "entries": rows,
+    }
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(_INDEX, json.dumps(index))
@@ -78,10 +83,13 @@ def load_bundle(path: str | os.PathLike[str]) -> list[CacheKey]:
         index = storage.versioned(json.loads(archive.read(_INDEX)), path, _FORMAT, _VERSION)
         targets = index["targets"]
         rows = [
-            (manifest.Entry(row["kernel"], row["key"]), row["source"],
-             {target: _cubin(archive, digest) for target, digest in row["cubins"].items()})
+            (
+                manifest.Entry(row["kernel"], row["key"]),
+                row["source"],
+                {target: _cubin(archive, digest) for target, digest in row["cubins"].items()},
+            )
             for row in index["entries"]
-        ]  # fmt: skip
+        ]
     device = driver.current_device() if driver.has_device() else None
     if device is not None and (here := driver.device(device).architecture) not in targets:
         raise TilekitError(

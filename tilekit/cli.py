@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import cuda.tile as ct
 
@@ -21,8 +22,11 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tilekit", description="Test and serve cuTile kernels.")
     parser.add_argument("--version", action="version", version=f"tilekit {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    target = {"choices": modes.TARGETS, "metavar": "SM"}
-    directory = {"metavar": "DIR", "help": "the cache (default: the private per-user one)"}
+    target: dict[str, Any] = {"choices": modes.TARGETS, "metavar": "SM"}
+    directory: dict[str, Any] = {
+        "metavar": "DIR",
+        "help": "the cache (default: the private per-user one)",
+    }
 
     run = commands.add_parser("run", help="run a cuTile script on the CPU, unchanged")
     run.add_argument("--sanitize", action="store_true", help="stop at the first finding")

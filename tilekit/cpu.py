@@ -2,7 +2,7 @@
 
 import os
 
-from tilekit_reference import Buffer
+from tilekit_reference.memory.space import Buffer
 from tilekit_reference.program import Argument
 from tilekit_reference.sanitizer import Sanitizer
 
@@ -29,7 +29,9 @@ def launch(
         program.run(grid, _flatten(arguments), mode.seed, observers, mode.finite_padding)
         return
     with staging.copied_to_host(arguments, stream, program.written) as copies:
-        program.run(grid, _flatten(arguments.moved(copies, HOST)), mode.seed, observers, mode.finite_padding)
+        program.run(
+            grid, _flatten(arguments.moved(copies, HOST)), mode.seed, observers, mode.finite_padding
+        )
 
 
 def _flatten(arguments: Arguments) -> list[Argument]:

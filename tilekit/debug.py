@@ -19,6 +19,7 @@ from tilekit_reference.observer import Observer
 from tilekit_reference.ops import ELEMENTWISE
 from tilekit_reference.ops.access import ACCESSES
 from tilekit_reference.sanitizer import Sanitizer
+from tilekit_reference.sanitizer import SanitizerError as SanitizerError
 from tilekit_reference.tracing import LineTracer, LineValue
 
 from . import modes
@@ -99,7 +100,7 @@ def break_at(
 def _prompt(step: LineValue, history: Trace) -> None:
     """Stops in a frame that claims to be the kernel's line, so that pdb lists the right source."""
     own = (s for s in history.steps if s.function == step.function)
-    scope = {s.target: s.value for s in own if s.target}
+    scope: dict[str, Any] = {s.target: s.value for s in own if s.target}
     scope |= {"np": np, "value": step.value, "block": step.block, "trace": history}
     print(f"Block {step.block} ran line {step.line}. See `value` and `trace`.", file=sys.stderr)
     code = compile("\n" * (step.line - 1) + "breakpoint()", step.file, "exec")

@@ -37,8 +37,12 @@ def _compiler() -> dict[str, Any]:
     (path, origin), compiler = tileiras.locate(), tileiras.find()
     if not compiler.architectures:
         raise TilekitError(f"{path} (from {origin}) does not answer --help. Reinstall it.")
-    return {"path": str(path), "found_by": origin, "version": compiler.version,
-            "architectures": compiler.architectures}  # fmt: skip
+    return {
+        "path": str(path),
+        "found_by": origin,
+        "version": compiler.version,
+        "architectures": compiler.architectures,
+    }
 
 
 def _cache() -> dict[str, Any]:
@@ -46,8 +50,11 @@ def _cache() -> dict[str, Any]:
     if directory.exists() and (problem := jit_cache._exposure(directory.resolve())):
         raise TilekitError(f"{directory} would be refused: {problem}.")
     entries = jit_cache.entries(directory)
-    return {"directory": os.fspath(directory), "entries": len(entries),
-            "bytes": sum(entry.size for entry in entries)}  # fmt: skip
+    return {
+        "directory": os.fspath(directory),
+        "entries": len(entries),
+        "bytes": sum(entry.size for entry in entries),
+    }
 
 
 def examine() -> dict[str, Any]:

@@ -14,9 +14,7 @@ import cuda.tile as ct
 from cuda.tile import compilation
 from cuda.tile._cext import default_tile_context
 
-from tilekit_reference import VERSION
-from tilekit_reference.bytecode.rank_zero import mend_rank_zero
-from tilekit_reference.bytecode.tables import HIDDEN_FILE_PREFIX
+from tilekit_reference import HIDDEN_FILE_PREFIX, VERSION
 
 from .errors import ArgumentError, TilekitError
 from .keys import Aggregate, ArrayKey, CacheKey, ConstantKey, Leaf, Options, ScalarKey
@@ -106,6 +104,8 @@ def export(
             isinstance(leaf, ArrayKey) and not leaf.shape for _, leaf in key._leaves
         )
         if has_rank_zero and version == VERSION:
+            from tilekit_reference.bytecode.rank_zero import mend_rank_zero
+
             return mend_rank_zero(output.getvalue())
         return output.getvalue()
 

@@ -3,12 +3,13 @@
 import functools
 import inspect
 import operator
+import warnings
 from collections.abc import Callable, Collection
 from typing import Any, overload
 
 import cuda.tile as ct
 
-from . import cpu, frontend, modes
+from . import frontend, modes
 from .arguments import Arguments
 from .arrays import HOST, NOWHERE
 from .errors import ArgumentError
@@ -21,6 +22,10 @@ from .specialization import Family
 
 LARGEST_GRID = 2**24 - 1
 _MOST_LAUNCHERS = 4096
+_UNWATCHED = (
+    "The sanitizer and tracer do not see launches on the GPU. To check GPU data, launch under"
+    ' tilekit.backend("reference").'
+)
 _INT = frozenset([int])
 
 
@@ -53,7 +58,7 @@ def tile_kernel(
 
 
 class TileKernel:
-    """What `tile_kernel` returns. Launch it as `kernel[grid](...)` or `kernel[grid, stream](...)`."""
+    """What `tile_kernel` returns. Launch it as `kernel[grid]` or `kernel[grid, stream]`."""
 
     def __init__(self, family: Family, options: Options) -> None:
         functools.update_wrapper(self, family.function)
@@ -181,8 +186,13 @@ class Launcher:
         if 0 in self._grid:
             return
         if self._backend(arguments) == "reference":
+            from . import cpu  # the interpreter is no part of a GPU server's start-up
+
             cpu.launch(kernel._family, self._grid, self._stream, arguments)
             return
+        mode = modes.current.get()
+        if (mode.sanitizer or mode.observers) and not modes.forced_backend():
+            warnings.warn(_UNWATCHED, RuntimeWarning, stacklevel=3)
         specialization = gpu.launch(kernel._family, self._grid, self._stream, arguments)
         if args and arguments.device >= 0:
             kernel._shortcuts.learn(args, arguments, specialization)

@@ -181,7 +181,7 @@ class CacheKey:
             old, new = before[subject], after[subject]
             changed = [fact for fact in old | new if old.get(fact) != new.get(fact)]
             # These two change the meaning of every other fact.
-            changed = [fact for fact in ("kind", "rank") if fact in changed][:1] or changed
+            changed = [fact for fact in changed if fact in ("kind", "rank")][:1] or changed
             lines += [
                 f"{subject}: {fact} was {old.get(fact, 'unset')}, is now {new.get(fact, 'unset')}"
                 for fact in changed

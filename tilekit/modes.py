@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any
-
-from tilekit_reference.observer import Observer
+from typing import TYPE_CHECKING, Any
 
 from .errors import ArgumentError
+
+if TYPE_CHECKING:
+    from tilekit_reference.observer import Observer
 
 BACKENDS = ("reference", "cuda")
 TARGETS = tuple(f"sm_{n}" for n in (80, 86, 87, 88, 89, 90, 100, 103, 107, 110, 120, 121))
@@ -21,8 +22,8 @@ class Modes:
     backend: str | None = None
     target: str | None = None
     seed: int | None = None
-    sanitizer: Callable[[], Observer] | None = None
-    observers: tuple[Callable[[], Observer], ...] = ()
+    sanitizer: Callable[[], "Observer"] | None = None
+    observers: tuple[Callable[[], "Observer"], ...] = ()
     finite_padding: bool = False
     dry: bool = False
     """Launches do nothing, while torch traces shapes through a custom op."""
@@ -44,7 +45,7 @@ def changed(**changes: Any) -> Iterator[None]:
         current.reset(token)
 
 
-def observing(make_observer: Callable[[], Observer]) -> AbstractContextManager[None]:
+def observing(make_observer: Callable[[], "Observer"]) -> AbstractContextManager[None]:
     return changed(observers=(*current.get().observers, make_observer))
 
 

@@ -2,8 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
 import cuda.tile as ct
 
@@ -16,8 +15,7 @@ ConstantGrid = Annotated[tuple[int, int, int], ct.ConstantAnnotation(), _GRID]
 _INT64_SCALAR = get_args(ct.ScalarInt64)[1]
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     """How one parameter, or one item of a tuple parameter, enters the key."""
 
     constant: bool = False
@@ -45,12 +43,11 @@ def _rule(annotation: Any, rule: Rule) -> Rule:
         for mark in marks:
             mark = mark.element if isinstance(mark, ct.ListAnnotation) else mark
             if isinstance(mark, ct.ConstantAnnotation):
-                rule = replace(rule, constant=True)
+                rule = rule._replace(constant=True)
             elif isinstance(mark, type(_INT64_SCALAR)):
-                rule = replace(rule, int64=mark.dtype == ct.int64)
+                rule = rule._replace(int64=mark.dtype == ct.int64)
             elif isinstance(mark, ct.ArrayAnnotation):
-                rule = replace(
-                    rule,
+                rule = rule._replace(
                     int64=mark.index_dtype == ct.int64,
                     static_shape=mark.static_shape_dims,
                     static_strides=mark.static_stride_dims,
@@ -59,7 +56,7 @@ def _rule(annotation: Any, rule: Rule) -> Rule:
         return rule
     items = get_args(annotation)
     rules = tuple(_rule(item, rule) for item in items if item is not ...)
-    return replace(rule, items=rules, repeats=... in items)
+    return rule._replace(items=rules, repeats=... in items)
 
 
 class _Default(str):
@@ -87,8 +84,10 @@ class Parameters:
         passed = [parameter for name, parameter in declared.items() if name not in self.grids]
         self._signature = inspect.Signature(passed)
         self.defaults = {p.name: p.default for p in passed if p.default is not p.empty}
-        self._plain_count = -1 if self.grids or self._keyword_only else len(declared)
-        """With this many positional arguments and no others, there is nothing to bind."""
+        # Python binds a call far faster than inspect does.
+        values = "".join(f"{'grid_' if name in self.grids else name}, " for name in declared)
+        source = f"lambda grid_: lambda {self.bare_signature()}: ({values})"
+        self._binder = eval(source, {"defaults_": self.defaults})
 
     def passing(self, name: str, expression: str) -> str:
         """Source text that passes an expression for a parameter."""
@@ -108,12 +107,8 @@ class Parameters:
         self, grid: tuple[int, int, int], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any, ...]:
         """One value for each parameter, in order."""
-        if len(args) == self._plain_count and not kwargs:
-            return args
         try:
-            bound = self._signature.bind(*args, **kwargs)
+            return self._binder(grid)(*args, **kwargs)
         except TypeError as error:
-            names = ", ".join(self._signature.parameters)
-            raise ArgumentError(f"{self.kernel}({names}): {error}.") from None
-        bound.apply_defaults()
-        return tuple(grid if name in self.grids else bound.arguments[name] for name in self.names)
+            names, cause = ", ".join(self._signature.parameters), str(error).partition("() ")[2]
+            raise ArgumentError(f"{self.kernel}({names}) {cause}.") from None

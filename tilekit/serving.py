@@ -61,7 +61,7 @@ def warmup_many(calls: Iterable[Sequence[Any]], *, workers: int | None = None) -
             isinstance(call, Sequence) and len(call) in (2, 3) and isinstance(call[0], Launcher)
         ):
             raise ArgumentError(f"`calls[{position}]` is {call!r}. Pass (kernel[grid], args).")
-        launcher, args, kwargs = (*call, {})[:3]
+        launcher, args, kwargs = call[0], call[1], call[2] if len(call) == 3 else {}
         name = launcher._kernel._family.parameters.kernel
         jobs.append((name, partial(launcher.warmup, *args, **kwargs)))
     return run(jobs, workers)
@@ -99,7 +99,7 @@ def run(jobs: Sequence[Job], workers: int | None = None) -> WarmupReport:
     pool = ThreadPoolExecutor(workers or cores)
     try:
         with Progress("warming", len(jobs), "specializations") as progress:
-            futures = [pool.submit(copy_context().run, attempt, *job) for job in jobs]
+            futures = [pool.submit(copy_context().run, partial(attempt, *job)) for job in jobs]
             for _ in as_completed(futures):
                 progress.advance(1)
     finally:

@@ -8,16 +8,19 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 from weakref import WeakValueDictionary
 
-import tilekit_reference
+from tilekit_reference import VERSION
 
 from . import frontend, jit_cache, modes
 from .errors import CompilerError, RecompileError
 from .gpu import tileiras
 from .keys import CacheKey
 from .parameters import Parameters
+
+if TYPE_CHECKING:
+    from tilekit_reference.program import Program
 
 
 @dataclass
@@ -52,7 +55,7 @@ class Specialization:
         self.loaded: dict[int, Any] = {}
         """By device: the driver's handle."""
         self._locks: dict[Target, threading.Lock] = {}
-        self._analysis: tilekit_reference.Program | None = None
+        self._analysis: Program | None = None
 
     def export(self, version: str, architecture: str | None, **options: Any) -> bytes:
         family = self.family
@@ -85,9 +88,11 @@ class Specialization:
         self._analysis = self._analysis or self._program(None)
         return self._analysis.written
 
-    def _program(self, architecture: str | None) -> tilekit_reference.Program:
-        bytecode = self.export(tilekit_reference.VERSION, architecture)
-        return tilekit_reference.Program(bytecode, self.key.kernel, architecture)
+    def _program(self, architecture: str | None) -> "Program":
+        from tilekit_reference.program import Program
+
+        bytecode = self.export(VERSION, architecture)
+        return Program(bytecode, self.key.kernel, architecture)
 
     def _cubin(self, architecture: str) -> tuple[Any, bool]:
         compiler = tileiras.find()
@@ -97,10 +102,14 @@ class Specialization:
         try:
             return jit_cache._fetch(
                 bytecode,
-                {"kernel": self.key.kernel, "architecture": architecture, "opt_level": level,
-                 "compiler": compiler.version_text},
+                {
+                    "kernel": self.key.kernel,
+                    "architecture": architecture,
+                    "opt_level": level,
+                    "compiler": compiler.version_text,
+                },
                 lambda: compiler.compile(bytecode, architecture, level),
-            )  # fmt: skip
+            )
         except CompilerError as error:
             raise CompilerError(
                 f"Compiling kernel {self.key.kernel} for {architecture} failed.\nkey: {self.key}\n"
@@ -111,7 +120,7 @@ class Specialization:
 class Family:
     """One function's specializations, whatever their compile options."""
 
-    living: "WeakValueDictionary[int, Family]" = WeakValueDictionary()
+    living: ClassVar["WeakValueDictionary[int, Family]"] = WeakValueDictionary()
 
     def __init__(self, function: Callable[..., Any], parameters: Parameters) -> None:
         self.function, self.parameters = function, parameters

@@ -3,24 +3,11 @@
 import contextlib
 import os
 import sys
-import zlib
-from zipfile import BadZipFile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from .errors import TilekitError
-
-_DAMAGE = (
-    ValueError,
-    LookupError,
-    TypeError,
-    AttributeError,
-    EOFError,
-    RuntimeError,
-    BadZipFile,
-    zlib.error,
-)
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -49,7 +36,9 @@ def reading(path: object, format: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise TilekitError(f"Cannot read the {format} {path}: {error}.") from None
-    except _DAMAGE as error:
+    except TilekitError:
+        raise
+    except Exception as error:  # each parser has errors of its own
         raise TilekitError(f"{path} is no intact {format} ({error!r}). Make it again.") from None
 
 

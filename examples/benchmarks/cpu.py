@@ -1,6 +1,6 @@
 """The reference backend beside NumPy and the interpreters of Triton and Pallas, on one core.
 
-    pip install triton jax && python cpu.py          (--no-peers needs neither)
+pip install triton jax && python cpu.py          (--no-peers needs neither)
 """
 
 import os
@@ -16,16 +16,16 @@ import time
 import tracemalloc
 from collections import defaultdict
 
+import numpy as np
+from ml_dtypes import bfloat16
+
 import attention
 import matmul
-import numpy as np
 import rms_norm
 import softmax
-from ml_dtypes import bfloat16
-from vector_add import add
-
 import tilekit
 from tilekit.moe import MoeInputMode, MoeRouting, routed_grouped_matmul
+from vector_add import add
 
 rng = np.random.default_rng(0)
 
@@ -108,7 +108,10 @@ def measure(name, peers):
     if peers:
         pallas = peers.with_pallas(name, inputs, out)
         row["Triton"] = timed_and_checked(peers.with_triton(name, inputs, out), expected)
-        row |= {"Pallas first": timed_and_checked(pallas, expected), "Pallas": milliseconds(pallas, 3)}
+        row |= {
+            "Pallas first": timed_and_checked(pallas, expected),
+            "Pallas": milliseconds(pallas, 3),
+        }
     larger = workload(name, 10)[2]
     row["10x"] = milliseconds(larger, 3)
     tracemalloc.start()
@@ -125,11 +128,15 @@ def main():
     for name in ("add", "softmax", "matmul", "MoE", "attention", "RMS norm"):
         row = measure(name, peers)
         print(f"{name:10}", ", ".join(f"{column} {value:.1f}" for column, value in row.items()))
-        for column in row.keys() & {"Triton", "NumPy", "sanitized", "10x"} if name != "RMS norm" else ():
+        for column in (
+            row.keys() & {"Triton", "NumPy", "sanitized", "10x"} if name != "RMS norm" else ()
+        ):
             ratios[column].append(row[column] / row["tilekit"])
     for column, values in sorted(ratios.items()):
-        print(f"{column} over tilekit: geometric mean {statistics.geometric_mean(values):.2f},"
-              f" from {min(values):.2f} to {max(values):.2f}")  # fmt: skip
+        print(
+            f"{column} over tilekit: geometric mean {statistics.geometric_mean(values):.2f},"
+            f" from {min(values):.2f} to {max(values):.2f}"
+        )
 
     a, b, out = normal(np.float32, 3, 1024)
     print(f"one block: {milliseconds(lambda: add[1](a, b, out), 2000) * 1e3:.0f} microseconds")

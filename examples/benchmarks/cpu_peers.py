@@ -39,7 +39,10 @@ def triton_rms_norm(x, gain, out):
 
 @triton.jit
 def triton_matmul(a, b, out, SIZE: tl.constexpr):
-    rows, columns = tl.program_id(0) * 64 + tl.arange(0, 64), tl.program_id(1) * 64 + tl.arange(0, 64)
+    rows, columns = (
+        tl.program_id(0) * 64 + tl.arange(0, 64),
+        tl.program_id(1) * 64 + tl.arange(0, 64),
+    )
     acc = tl.zeros((64, 64), tl.float32)
     for k in range(0, SIZE, 32):
         depth = k + tl.arange(0, 32)
@@ -52,7 +55,10 @@ def triton_matmul(a, b, out, SIZE: tl.constexpr):
 def triton_moe(x, weights, slots, owners, out):
     route, columns = tl.load(slots + tl.program_id(0) * 32 + tl.arange(0, 32)), tl.arange(0, 128)
     live, columns = (route >= 0)[:, None], tl.program_id(1) * 128 + columns
-    expert, acc = weights + tl.load(owners + tl.program_id(0)) * 256 * 256, tl.zeros((32, 128), tl.float32)
+    expert, acc = (
+        weights + tl.load(owners + tl.program_id(0)) * 256 * 256,
+        tl.zeros((32, 128), tl.float32),
+    )
     for k in range(0, 256, 128):
         depth = k + tl.arange(0, 128)
         rows = tl.load(x + (route // 4)[:, None] * 256 + depth[None, :], live, 0.0)
@@ -136,7 +142,9 @@ def pallas_moe(x, weights, slots, owners, out):
     route, columns = slots[pl.ds(pl.program_id(0) * 32, 32)], pl.ds(pl.program_id(1) * 128, 128)
     acc, rows = jnp.zeros((32, 128)), x[...][route // 4]
     for k in (0, 128):
-        acc += dot(rows[:, k : k + 128], weights[owners[pl.program_id(0)], columns, pl.ds(k, 128)].T)
+        acc += dot(
+            rows[:, k : k + 128], weights[owners[pl.program_id(0)], columns, pl.ds(k, 128)].T
+        )
     target = jnp.where(route >= 0, route, out.shape[0])
     out[:, columns] = out[:, columns].at[target].set(acc.astype(out.dtype), mode="drop")
 

@@ -11,9 +11,9 @@ import sys
 import torch
 import triton
 import triton.language as tl
-from moe_yardstick import MODELS, TOKENS, TRITON_TILES, timed, with_triton
 from triton.testing import do_bench
 
+from moe_yardstick import MODELS, TOKENS, TRITON_TILES, timed, with_triton
 from tilekit.moe import MoeRouting, expert_layer
 
 

@@ -66,8 +66,10 @@ def main():
     ours, theirs = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))
     print(f"import to first launch, cache filled: tilekit {ours:.0f} ms, cuTile {theirs:.0f} ms")
     ours, theirs = (seconds(library, len(TILES), "off") for library in libraries)
-    print(f"32 specializations on {os.cpu_count()} cores: tilekit {ours:.2f} s,"
-          f" ct.launch {theirs:.2f} s, {theirs / ours:.1f} times faster")  # fmt: skip
+    print(
+        f"32 specializations on {os.cpu_count()} cores: tilekit {ours:.2f} s,"
+        f" ct.launch {theirs:.2f} s, {theirs / ours:.1f} times faster"
+    )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Widens stored floats for arithmetic, and narrows results back with one rounding."""
 
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from .elements import BF16, E8M0, F16, F32, F64, TF32, Array, Element, FloatFormat
 
 SMALLEST_NORMAL_F32 = np.float32(2.0**-126)
-_TO_INTEGER = {
+_TO_INTEGER: dict[str, Callable[[Array], Array]] = {
     "even": np.rint,
     "zero": np.trunc,
     "down": np.floor,

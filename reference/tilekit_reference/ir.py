@@ -55,7 +55,7 @@ class TensorView:
 
 @dataclass(frozen=True)
 class TileView:
-    """A partition, strided or gather-scatter view. Tile axis `i` runs along array axis `axes[i]`."""
+    """A partition, strided or gather-scatter view. Tile axis `i` is array axis `axes[i]`."""
 
     tensor: TensorView
     tile: tuple[int, ...]

@@ -144,9 +144,15 @@ class Plan:
             dead = {*op.operands, *op.results} - needed
             needed.update(op.operands)
             steps.append(
-                Step(op, _build(op), op.name in GROUPED, _getter(op.operands), _slots(op.results),
-                     _slots(dead))
-            )  # fmt: skip
+                Step(
+                    op,
+                    _build(op),
+                    op.name in GROUPED,
+                    _getter(op.operands),
+                    _slots(op.results),
+                    _slots(dead),
+                )
+            )
         jumps = []
         for edge in stretch.edges:
             target = edge.target
@@ -157,8 +163,9 @@ class Plan:
                 )
             )
         condition = stretch.condition.slot if stretch.condition else None
-        return Code(steps[::-1], jumps, condition, stretch.source,
-                    _slots(live[stretch] - self._fixed))  # fmt: skip
+        return Code(
+            steps[::-1], jumps, condition, stretch.source, _slots(live[stretch] - self._fixed)
+        )
 
     def _polled(self, head: Stretch, latch: Stretch, live: set[Value]) -> tuple[int, ...] | None:
         body = self.flow.stretches[head.number : latch.number]
@@ -166,6 +173,8 @@ class Plan:
         deciding = self.flow.influences(s.condition for s in body if s.condition)
         if not any(value in deciding for op in accesses for value in op.results):
             return None
+        for op in accesses:
+            op.attributes["polling"] = True
         # The counters of outer loops tell one visit to this loop from the next.
         deciding |= self.flow.influences(s.condition for s in self.flow.stretches if s.condition)
         deciding |= self.flow.influences(value for op in accesses for value in op.operands)

@@ -17,6 +17,10 @@ from .verify import verify
 Argument = Buffer | tuple[str, Sequence[Buffer]] | bool | int | float
 """An array, a named list of arrays, or a scalar."""
 
+# Once glibc has freed a block this large, it stops returning a batch's temporaries to the system
+# and faulting them in again, which makes an elementwise kernel four times slower.
+np.empty(30 << 20, np.uint8)
+
 
 class Program:
     def __init__(self, bytecode: bytes, name: str | None = None, target: str | None = None) -> None:

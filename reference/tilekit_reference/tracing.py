@@ -79,13 +79,20 @@ class LineTracer(Observer):
         else:
             (position,) = op.positions("value")
             tile, type = operands[position], op.operands[position].type
-        for lane in np.flatnonzero(np.isin(group.blocks, self._numbers)):
+        for lane in np.flatnonzero(np.isin(group.blocks, self._numbers)).tolist():
             value, block = _readable(tile, type, lane), group.launch.block(group.blocks[lane])
             for frame in sorted(self._lines[op], key=op.location.index):
                 self._on_value(
-                    LineValue(group.launch.name, block, frame.file, frame.line, frame.function,
-                              frame.text, value)
-                )  # fmt: skip
+                    LineValue(
+                        group.launch.name,
+                        block,
+                        frame.file,
+                        frame.line,
+                        frame.function,
+                        frame.text,
+                        value,
+                    )
+                )
 
 
 def _readable(tile: Array, type: Tile, lane: int) -> Array:

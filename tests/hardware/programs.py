@@ -16,15 +16,42 @@ VIEWS = {  # a view of `a`, and the shape of `a` that gives the view r rows and 
     "a[:, 1:]": lambda r, c: (r, c + 1),
     "a[::2, ::3]": lambda r, c: (2 * r, 3 * c),
 }
-ANY = ["({} + {})", "({} - {})", "({} * {})", "(-{})", "abs({})", "({} * {} + {})",
-       "ct.minimum({}, {})", "ct.maximum({}, {})"]  # fmt: skip
-INTEGER = ["({} & {})", "({} | {})", "({} ^ {})", "(~{})", "({} << ({} & 7))", "({} >> ({} & 7))",
-           "({} // (({} & 63) + 1))", "({} % (({} & 63) + 1))", "ct.cdiv({} >> 1, ({} & 31) + 1)",
-           "ct.cumsum({}, 1)", "ct.cumsum({}, 0, reverse=True)"]  # fmt: skip
-FLOAT = ["({} / {})", "ct.sqrt({})", "ct.floor({})", "ct.ceil({})", "({} * {} - {})",
-         "ct.maximum({}, {}, propagate_nan=True)"]  # fmt: skip
-DIRECTED = [f"ct.{op}({{}}, {{}}, rounding_mode=R.{mode})"
-            for op in ("add", "mul", "truediv") for mode in ("RZ", "RM", "RP")]  # fmt: skip
+ANY = [
+    "({} + {})",
+    "({} - {})",
+    "({} * {})",
+    "(-{})",
+    "abs({})",
+    "({} * {} + {})",
+    "ct.minimum({}, {})",
+    "ct.maximum({}, {})",
+]
+INTEGER = [
+    "({} & {})",
+    "({} | {})",
+    "({} ^ {})",
+    "(~{})",
+    "({} << ({} & 7))",
+    "({} >> ({} & 7))",
+    "({} // (({} & 63) + 1))",
+    "({} % (({} & 63) + 1))",
+    "ct.cdiv({} >> 1, ({} & 31) + 1)",
+    "ct.cumsum({}, 1)",
+    "ct.cumsum({}, 0, reverse=True)",
+]
+FLOAT = [
+    "({} / {})",
+    "ct.sqrt({})",
+    "ct.floor({})",
+    "ct.ceil({})",
+    "({} * {} - {})",
+    "ct.maximum({}, {}, propagate_nan=True)",
+]
+DIRECTED = [
+    f"ct.{op}({{}}, {{}}, rounding_mode=R.{mode})"
+    for op in ("add", "mul", "truediv")
+    for mode in ("RZ", "RM", "RP")
+]
 
 
 def cast(text, source, target):

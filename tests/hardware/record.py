@@ -24,8 +24,13 @@ def generate(number):
     found = []
 
     @seed(number)
-    @settings(max_examples=PROGRAMS_PER_SEED * 4, phases=[Phase.generate], database=None,
-              deadline=None, suppress_health_check=list(HealthCheck))  # fmt: skip
+    @settings(
+        max_examples=PROGRAMS_PER_SEED * 4,
+        phases=[Phase.generate],
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
     @given(programs())
     def collect(case):
         found.append(case)

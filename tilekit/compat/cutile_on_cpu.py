@@ -18,9 +18,14 @@ def install(patches: Patches, target: str | None, capability: tuple[int, int]) -
     wrapped: dict[tuple[Any, ...], TileKernel] = {}
 
     def launch(
-        stream: Any, grid: Any, kernel: Any, args: Sequence[Any], /, *,
+        stream: Any,
+        grid: Any,
+        kernel: Any,
+        args: Sequence[Any],
+        /,
+        *,
         programmatic_dependent_launch: bool = False,
-    ) -> None:  # fmt: skip
+    ) -> None:
         if not isinstance(kernel, ct.kernel):
             raise ArgumentError(f"ct.launch takes a ct.kernel, and `kernel` is {kernel!r}.")
         function, options = frontend.unwrap(kernel)
@@ -34,9 +39,14 @@ def install(patches: Patches, target: str | None, capability: tuple[int, int]) -
             wrapped[identity][1 if grid == () else grid](*args)
 
     def first_that_works(
-        search_space: Sequence[Any], stream: Any, grid_fn: Callable[[Any], Any], kernel: Any,
-        args_fn: Callable[[Any], Any], hints_fn: Callable[[Any], Any] | None = None, **options: Any,
-    ) -> Any:  # fmt: skip
+        search_space: Sequence[Any],
+        stream: Any,
+        grid_fn: Callable[[Any], Any],
+        kernel: Any,
+        args_fn: Callable[[Any], Any],
+        hints_fn: Callable[[Any], Any] | None = None,
+        **options: Any,
+    ) -> Any:
         if len(search_space) == 0:
             raise ValueError("Search space is empty.")
         failures = []

@@ -179,22 +179,49 @@ def install(patches: Patches, torch: Any, capability: tuple[int, int]) -> None:
     patches.attribute(torch.autograd.function.BackwardCFunction, "apply", backward)
     patches.attribute(torch, "Generator", Generator)
     properties = SimpleNamespace(
-        name=_NAME, major=capability[0], minor=capability[1], total_memory=16 << 30,
-        multi_processor_count=_MULTIPROCESSORS, L2_cache_size=1 << 20, warp_size=32,
-    )  # fmt: skip
+        name=_NAME,
+        major=capability[0],
+        minor=capability[1],
+        total_memory=16 << 30,
+        multi_processor_count=_MULTIPROCESSORS,
+        L2_cache_size=1 << 20,
+        warp_size=32,
+    )
     answers = {
-        "is_available": True, "is_bf16_supported": True, "is_current_stream_capturing": False,
-        "device_count": 1, "current_device": 0, "get_device_name": _NAME,
-        "get_device_capability": capability, "get_device_properties": properties,
-        "current_stream": Stream.null, "default_stream": Stream.null, "mem_get_info": (16 << 30,) * 2,
-        "memory_allocated": 0, "max_memory_allocated": 0,
-        **dict.fromkeys(["synchronize", "set_device", "set_stream", "empty_cache", "init",
-                         "reset_peak_memory_stats", "_sleep"]),
-    }  # fmt: skip
+        "is_available": True,
+        "is_bf16_supported": True,
+        "is_current_stream_capturing": False,
+        "device_count": 1,
+        "current_device": 0,
+        "get_device_name": _NAME,
+        "get_device_capability": capability,
+        "get_device_properties": properties,
+        "current_stream": Stream.null,
+        "default_stream": Stream.null,
+        "mem_get_info": (16 << 30,) * 2,
+        "memory_allocated": 0,
+        "max_memory_allocated": 0,
+        **dict.fromkeys(
+            [
+                "synchronize",
+                "set_device",
+                "set_stream",
+                "empty_cache",
+                "init",
+                "reset_peak_memory_stats",
+                "_sleep",
+            ]
+        ),
+    }
     for name, answer in answers.items():
         patches.attribute(torch.cuda, name, lambda *args, answer=answer, **kwargs: answer)
-    classes = {"Stream": Stream, "ExternalStream": Stream, "stream": Stream, "Event": Event,
-               "device": _Device}  # fmt: skip
+    classes = {
+        "Stream": Stream,
+        "ExternalStream": Stream,
+        "stream": Stream,
+        "Event": Event,
+        "device": _Device,
+    }
     for name, stand_in in classes.items():
         patches.attribute(torch.cuda, name, stand_in)
     for name in ("range_push", "range_pop", "mark"):

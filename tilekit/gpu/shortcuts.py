@@ -117,11 +117,20 @@ class Shortcuts:
             variables="".join(f"{variable}, " for variable in variables),
         )
         scope = {
-            "backend_": _BACKEND, "cuda_": _CUDA, "current_stream_": streams.current_of(tensor),
-            "default_": modes.DEFAULT, "defaults_": parameters.defaults, "known_": {},
-            "environment_": _ENVIRONMENT.get, "freezes_": modes.freezes, "mode_": modes.current.get,
-            "older_": self.launch or (lambda *args, **kwargs: False), "thread_": get_ident,
-            "totals_": totals, "type_": type, "types_": tuple(map(type, args)),
-        }  # fmt: skip
+            "backend_": _BACKEND,
+            "cuda_": _CUDA,
+            "current_stream_": streams.current_of(tensor),
+            "default_": modes.DEFAULT,
+            "defaults_": parameters.defaults,
+            "known_": {},
+            "environment_": _ENVIRONMENT.get,
+            "freezes_": modes.freezes,
+            "mode_": modes.current.get,
+            "older_": self.launch or (lambda *args, **kwargs: False),
+            "thread_": get_ident,
+            "totals_": totals,
+            "type_": type,
+            "types_": tuple(map(type, args)),
+        }
         exec(source, scope)
         return scope

@@ -35,10 +35,12 @@ def written_views(arguments: Arguments, written: set[int]) -> list[View]:
 
 
 def mirror(
-    views: list[View], device: int, allocate: Callable[[int], tuple[int, object]],
+    views: list[View],
+    device: int,
+    allocate: Callable[[int], tuple[int, object]],
     copy: Callable[[int, int, int], object],
-) -> dict[View, View]:  # fmt: skip
-    """Copies of the views. `allocate` gives an address and its owner; `copy` takes (to, from, n)."""
+) -> dict[View, View]:
+    """`allocate` gives an address and its owner. `copy` takes (to, from, size)."""
     copies = {view: replace(view, device=device, owner=None, stream=None) for view in views}
     for group in overlapping(views):
         start = group[0].address

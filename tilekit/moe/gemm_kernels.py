@@ -1,12 +1,14 @@
 """The grouped GEMM, and the weighted sum that ends a layer."""
 
 import math
+from typing import TypeAlias
 
 import cuda.tile as ct
 
 from .chaining import chained_kernel, follow_previous
 
-Int, Bool = ct.Constant[int], ct.Constant[bool]
+Int: TypeAlias = ct.Constant[int]
+Bool: TypeAlias = ct.Constant[bool]
 Part = tuple[int, int]
 """The first row of a part of a block, and its number of rows."""
 ZERO = ct.PaddingMode.ZERO
@@ -34,11 +36,26 @@ def _segments(
 
 @chained_kernel(do_not_specialize=("slots", "owners", "route_weights"))
 def grouped_gemm(
-    x: ct.Array, weights: ct.Array, out: ct.Array, slots: ct.Array, owners: ct.Array,
-    route_weights: ct.Array | None, N: Int, K: Int, ROUTES_PER_ROW: Int, SORTED_OUT: Bool,
-    GATED: Bool, BM: Int, BN: Int, BK: Int, GROUP: Int, SWAP: Bool, PERSISTENT: Bool,
-    LATENCY: ct.Constant[int | None], CHAINED: Bool,
-) -> None:  # fmt: skip
+    x: ct.Array,
+    weights: ct.Array,
+    out: ct.Array,
+    slots: ct.Array,
+    owners: ct.Array,
+    route_weights: ct.Array | None,
+    N: Int,
+    K: Int,
+    ROUTES_PER_ROW: Int,
+    SORTED_OUT: Bool,
+    GATED: Bool,
+    BM: Int,
+    BN: Int,
+    BK: Int,
+    GROUP: Int,
+    SWAP: Bool,
+    PERSISTENT: Bool,
+    LATENCY: ct.Constant[int | None],
+    CHAINED: Bool,
+) -> None:
     """Multiplies each block of slots by its expert.
 
     With GATED, `weights` is [experts, 2, N, K], one MMA serves both halves, and the result is
@@ -102,7 +119,9 @@ def grouped_gemm(
             for part in ct.static_iter(parts)
         )
         for k in range(ct.where(active, ct.cdiv(K, BK), 0)):
-            rows = tuple(load_rows(m, k, parts[i], routes[i]) for i in ct.static_iter(range(len(parts))))
+            rows = tuple(
+                load_rows(m, k, parts[i], routes[i]) for i in ct.static_iter(range(len(parts)))
+            )
             index = (expert, 0, n, k) if GATED else (expert, n, k)
             shape = (1, 2, width, BK) if GATED else (1, BN, BK)
             w = ct.load(weights, index, shape, padding_mode=ZERO, latency=LATENCY).reshape((BN, BK))
@@ -120,10 +139,16 @@ def grouped_gemm(
 
 @chained_kernel(do_not_specialize=("positions", "route_weights"))
 def sum_routes(
-    rows: ct.Array, positions: ct.Array | None, route_weights: ct.Array, out: ct.Array, N: Int,
-    TOP_K: Int, TOKENS: Int, WIDTH: Int,
-) -> None:  # fmt: skip
-    """Weights and adds up each token's rows: in slot order with `positions`, else in route order."""
+    rows: ct.Array,
+    positions: ct.Array | None,
+    route_weights: ct.Array,
+    out: ct.Array,
+    N: Int,
+    TOP_K: Int,
+    TOKENS: Int,
+    WIDTH: Int,
+) -> None:
+    """Weights and adds up each token's rows: in slot order, or with no `positions` route order."""
     follow_previous()
     n, token = ct.bid(0), _range((ct.bid(2) * ct.num_blocks(1) + ct.bid(1)) * TOKENS, TOKENS)
     live = token < out.shape[0]

@@ -33,17 +33,30 @@ def expert_layer(
     if is_traced(input):
         from . import traced
 
-        result = traced.layer(input, gate_up_weights, down_weights, route_weights,
-                              *traced.fields(routing), allow_large_weights)  # fmt: skip
+        result = traced.layer(
+            input,
+            gate_up_weights,
+            down_weights,
+            route_weights,
+            *traced.fields(routing),
+            allow_large_weights,
+        )
         return result if out is None else out.copy_(result)
     arguments = input, gate_up_weights, down_weights, routing, route_weights, out, stream
     return plan_layer(*arguments, allow_large_weights, warming=False)[1]
 
 
 def plan_layer(
-    input: Any, gate_up_weights: Any, down_weights: Any, routing: MoeRouting, route_weights: Any,
-    out: Any, stream: Any, allow_large_weights: bool, warming: bool,
-) -> tuple[Work, Any]:  # fmt: skip
+    input: Any,
+    gate_up_weights: Any,
+    down_weights: Any,
+    routing: MoeRouting,
+    route_weights: Any,
+    out: Any,
+    stream: Any,
+    allow_large_weights: bool,
+    warming: bool,
+) -> tuple[Work, Any]:
     experts, tokens, top_k = require(routing).num_experts, routing.tokens, routing.top_k
     gate_up = checks.weights("gate_up_weights", gate_up_weights, experts, allow_large_weights)
     down = checks.weights("down_weights", down_weights, experts, allow_large_weights)
@@ -68,13 +81,44 @@ def plan_layer(
         slots, stays_sorted = routing._slots.shape[0], routing._rows > tiles.SMALL_ROWS
         activated = work.empty((slots, inner), "bfloat16")
         rows = work.empty((slots if stays_sorted else tokens * top_k, width), "bfloat16")
-        launch_gemm(work, routing, input, halves, activated, None, inner, hidden, top_k,
-                    sorted_out=True, gated=True)  # fmt: skip
-        launch_gemm(work, routing, activated, down_weights, rows, None, width, inner, SORTED,
-                    sorted_out=stays_sorted)  # fmt: skip
+        launch_gemm(
+            work,
+            routing,
+            input,
+            halves,
+            activated,
+            None,
+            inner,
+            hidden,
+            top_k,
+            sorted_out=True,
+            gated=True,
+        )
+        launch_gemm(
+            work,
+            routing,
+            activated,
+            down_weights,
+            rows,
+            None,
+            width,
+            inner,
+            SORTED,
+            sorted_out=stays_sorted,
+        )
         groups = -(-tokens // _SUM_TOKENS)
         grid = -(-width // _SUM_WIDTH), min(groups, _GRID_SIDE), -(-groups // _GRID_SIDE)
         positions = routing._positions if stays_sorted else None
-        work.launch(sum_routes, grid, rows, positions, route_weights, out, width, top_k,
-                    _SUM_TOKENS, _SUM_WIDTH)  # fmt: skip
+        work.launch(
+            sum_routes,
+            grid,
+            rows,
+            positions,
+            route_weights,
+            out,
+            width,
+            top_k,
+            _SUM_TOKENS,
+            _SUM_WIDTH,
+        )
     return work, out

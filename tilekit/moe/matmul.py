@@ -41,8 +41,14 @@ def routed_grouped_matmul(
         from . import traced
 
         by_token = input_mode is MoeInputMode.TOKEN_ROWS
-        result = traced.matmul(input, expert_weights, route_weights, *traced.fields(routing),
-                               by_token, allow_large_weights)  # fmt: skip
+        result = traced.matmul(
+            input,
+            expert_weights,
+            route_weights,
+            *traced.fields(routing),
+            by_token,
+            allow_large_weights,
+        )
         return result if out is None else out.copy_(result)
     arguments = input, expert_weights, routing, input_mode, route_weights, out, stream
     return plan_matmul(*arguments, allow_large_weights, warming=False)[1]
@@ -66,9 +72,16 @@ def warmup_routed_grouped_matmul(
 
 
 def plan_matmul(
-    input: Any, expert_weights: Any, routing: MoeRouting, input_mode: MoeInputMode,
-    route_weights: Any, out: Any, stream: Any, allow_large_weights: bool, warming: bool,
-) -> tuple[Work, Any]:  # fmt: skip
+    input: Any,
+    expert_weights: Any,
+    routing: MoeRouting,
+    input_mode: MoeInputMode,
+    route_weights: Any,
+    out: Any,
+    stream: Any,
+    allow_large_weights: bool,
+    warming: bool,
+) -> tuple[Work, Any]:
     require(routing)
     if not isinstance(input_mode, MoeInputMode):
         raise ArgumentError(
@@ -92,26 +105,53 @@ def plan_matmul(
 
 
 def launch_gemm(
-    work: Work, routing: MoeRouting, x: Any, weights: Any, out: Any, route_weights: Any, n: int,
-    k: int, routes_per_row: int, *, sorted_out: bool = False, gated: bool = False,
-    tile: tiles.Tiles | None = None,
-) -> None:  # fmt: skip
+    work: Work,
+    routing: MoeRouting,
+    x: Any,
+    weights: Any,
+    out: Any,
+    route_weights: Any,
+    n: int,
+    k: int,
+    routes_per_row: int,
+    *,
+    sorted_out: bool = False,
+    gated: bool = False,
+) -> None:
     blocks = routing._owners.shape[0] - 1
     if not blocks:
         return
     rows = routing._rows
     architecture, multiprocessors = tiles.machine(work.device)
     halves = 2 if gated else 1
-    tile = tile or tiles.choose(architecture, blocks, rows, n * halves, k, routes_per_row == SORTED)
+    tile = tiles.choose(architecture, blocks, rows, n * halves, k, routes_per_row == SORTED)
     grid = blocks * -(-n * halves // tile.columns)
     persistent = tile.persistent or grid > LARGEST_GRID
     if persistent:
         grid = min(grid, multiprocessors * tile.occupancy)
     work.launch(
-        _gemm_with(tile.occupancy, tile.warps), (grid,), x, weights, out, routing._slots, routing._owners,
-        route_weights, n, k, routes_per_row, sorted_out, gated, rows, tile.columns, tile.depth,
-        tile.group, tile.swap, persistent, tile.latency, rows <= tiles.SMALL_ROWS,
-    )  # fmt: skip
+        _gemm_with(tile.occupancy, tile.warps),
+        (grid,),
+        x,
+        weights,
+        out,
+        routing._slots,
+        routing._owners,
+        route_weights,
+        n,
+        k,
+        routes_per_row,
+        sorted_out,
+        gated,
+        rows,
+        tile.columns,
+        tile.depth,
+        tile.group,
+        tile.swap,
+        persistent,
+        tile.latency,
+        rows <= tiles.SMALL_ROWS,
+    )
 
 
 @cache

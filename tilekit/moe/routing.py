@@ -24,19 +24,15 @@ class MoeRouting:
         if is_traced(topk_ids):
             from . import traced
 
-            tables = traced.route(topk_ids, num_experts)
-        else:
-            view = check_ids(topk_ids, num_experts)
-            work = Work([view], stream, warming=view.device == NOWHERE)
-            tables = sort_routes(work, topk_ids, view.shape, operator.index(num_experts))
-        self._adopt(tables, topk_ids, num_experts)
+            self._adopt(traced.route(topk_ids, num_experts), topk_ids.shape, num_experts)
+            return
+        view, experts = check_ids(topk_ids, num_experts), operator.index(num_experts)
+        work = Work([view], stream, warming=view.device == NOWHERE)
+        self._adopt(sort_routes(work, topk_ids, view.shape, experts), view.shape, experts)
 
-    def _adopt(self, tables: Any, topk_ids: Any, num_experts: int) -> None:
+    def _adopt(self, tables: list[Any], shape: tuple[int, ...], experts: int) -> None:
         self._slots, self._owners, self._positions = tables
-        self.tokens, self.top_k = (
-            getattr(topk_ids, "shape", None) or arrays.require("", topk_ids).shape
-        )
-        self.num_experts = int(num_experts)
+        self.tokens, self.top_k, self.num_experts = shape[0], shape[1], experts
 
     @property
     def _rows(self) -> int:
@@ -83,11 +79,9 @@ def check_ids(topk_ids: Any, num_experts: Any) -> View:
     return view
 
 
-def sort_routes(
-    work: Work, ids: Any, shape: tuple[int, ...], experts: int, rows: int | None = None
-) -> list[Any]:
+def sort_routes(work: Work, ids: Any, shape: tuple[int, ...], experts: int) -> list[Any]:
     routes = shape[0] * shape[1]
-    rows = rows or tiles.block_rows(routes, experts)
+    rows = tiles.block_rows(routes, experts)
     blocks = most_blocks(routes, experts, rows)
     tables = [work.empty((size,), "int32") for size in (blocks * rows, blocks + 1, routes)]
     chunks = -(-routes // kernels.CHUNK)

@@ -5,14 +5,17 @@
                    One more entry holds the number of blocks in use
     positions[r]   the slot of route r
 
-A route's rank is the number of earlier routes of its chunk in its bucket. No step uses atomics, so the order never varies.
+A route's rank is the number of earlier routes of its chunk in its bucket.
+No step uses atomics, so the order never varies.
 """
+
+from typing import TypeAlias
 
 import cuda.tile as ct
 
 from .chaining import chained_kernel, follow_previous
 
-Int = ct.Constant[int]
+Int: TypeAlias = ct.Constant[int]
 CHUNK, SMALL_CHUNK = 128, 32
 SCAN_ROWS, SCAN_COLUMNS = 256, 8
 _FILL = 1024
@@ -46,9 +49,14 @@ def _clear(array: ct.Array) -> None:
 
 
 def _place(
-    slots: ct.Array, owners: ct.Array, positions: ct.Array, route: ct.Tile, bucket: ct.Tile,
-    slot: ct.Tile, ROWS: int,
-) -> None:  # fmt: skip
+    slots: ct.Array,
+    owners: ct.Array,
+    positions: ct.Array,
+    route: ct.Tile,
+    bucket: ct.Tile,
+    slot: ct.Tile,
+    ROWS: int,
+) -> None:
     ct.scatter(positions, route, slot)
     ct.scatter(slots, slot, route, mask=bucket >= 0)
     ct.scatter(owners, slot // ROWS, bucket, mask=(bucket >= 0) & (slot % ROWS == 0))
@@ -56,9 +64,15 @@ def _place(
 
 @chained_kernel(do_not_specialize=_VARYING, num_worker_warps=4)
 def route_one_chunk(
-    ids: ct.Array, slots: ct.Array, owners: ct.Array, positions: ct.Array, routes: int,
-    experts: int, ROWS: Int, SIZE: Int,
-) -> None:  # fmt: skip
+    ids: ct.Array,
+    slots: ct.Array,
+    owners: ct.Array,
+    positions: ct.Array,
+    routes: int,
+    experts: int,
+    ROWS: Int,
+    SIZE: Int,
+) -> None:
     """The whole sort in one block, for the few routes of a decoding step."""
     follow_previous()
     route, bucket = _buckets(ids, routes, experts, SIZE)
@@ -75,9 +89,15 @@ def route_one_chunk(
 
 @chained_kernel(do_not_specialize=_VARYING)
 def count_routes(
-    ids: ct.Array, slots: ct.Array, owners: ct.Array, positions: ct.Array, counts: ct.Array,
-    routes: int, experts: int, BUCKETS: Int,
-) -> None:  # fmt: skip
+    ids: ct.Array,
+    slots: ct.Array,
+    owners: ct.Array,
+    positions: ct.Array,
+    counts: ct.Array,
+    routes: int,
+    experts: int,
+    BUCKETS: Int,
+) -> None:
     """Counts each chunk's routes by bucket, and leaves their ranks in `positions`."""
     follow_previous()
     route, bucket = _buckets(ids, routes, experts, CHUNK)
@@ -107,9 +127,16 @@ def scan_counts(counts: ct.Array) -> None:
 
 @chained_kernel(do_not_specialize=_VARYING)
 def place_routes(
-    ids: ct.Array, slots: ct.Array, owners: ct.Array, positions: ct.Array, counts: ct.Array,
-    routes: int, experts: int, BUCKETS: Int, ROWS: Int,
-) -> None:  # fmt: skip
+    ids: ct.Array,
+    slots: ct.Array,
+    owners: ct.Array,
+    positions: ct.Array,
+    counts: ct.Array,
+    routes: int,
+    experts: int,
+    BUCKETS: Int,
+    ROWS: Int,
+) -> None:
     follow_previous()
     route, bucket = _buckets(ids, routes, experts, CHUNK)
     chunk, rank = ct.bid(0), ct.gather(positions, route)

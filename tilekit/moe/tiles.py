@@ -46,7 +46,9 @@ HOPPER_SORTED = {
 }
 HOPPER_FEW_BLOCKS = Tiles(64, 256, 1, 4, swap=True, latency=10)
 """With at most one block to a multiprocessor, only a deep pipeline keeps memory busy."""
-UNTUNED = {rows: Tiles(64 if rows < 64 else 128, 64, 1 + (rows < 128), group=8) for rows in HOPPER_SORTED}
+UNTUNED = {
+    rows: Tiles(64 if rows < 64 else 128, 64, 1 + (rows < 128), group=8) for rows in HOPPER_SORTED
+}
 """Small enough for every architecture's shared memory."""
 RAGGED = Tiles(64, 32, 2, group=8)
 

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arrays import ArraySpec
 from . import tiles
 from .layer import plan_layer
 from .matmul import MoeInputMode, plan_matmul
@@ -19,7 +18,7 @@ def fields(routing: MoeRouting) -> tuple[Any, ...]:
 
 def _routing(tables: list[Tensor], top_k: int, experts: int) -> MoeRouting:
     routing = object.__new__(MoeRouting)
-    routing._adopt(tables, ArraySpec((len(tables[2]) // top_k, top_k), "int32"), experts)
+    routing._adopt(tables, (len(tables[2]) // top_k, top_k), experts)
     return routing
 
 
@@ -38,9 +37,15 @@ def _route_shapes(ids: Tensor, experts: int) -> list[Tensor]:
 
 @torch.library.custom_op("tilekit::moe_matmul", mutates_args=())
 def matmul(
-    input: Tensor, weights: Tensor, route_weights: Tensor | None, tables: list[Tensor], top_k: int,
-    experts: int, by_token: bool, allow_large: bool,
-) -> Tensor:  # fmt: skip
+    input: Tensor,
+    weights: Tensor,
+    route_weights: Tensor | None,
+    tables: list[Tensor],
+    top_k: int,
+    experts: int,
+    by_token: bool,
+    allow_large: bool,
+) -> Tensor:
     mode = MoeInputMode.TOKEN_ROWS if by_token else MoeInputMode.ROUTED_ROWS
     routing = _routing(tables, top_k, experts)
     return plan_matmul(
@@ -57,9 +62,15 @@ def _matmul_shape(
 
 @torch.library.custom_op("tilekit::moe_layer", mutates_args=())
 def layer(
-    input: Tensor, gate_up: Tensor, down: Tensor, route_weights: Tensor, tables: list[Tensor],
-    top_k: int, experts: int, allow_large: bool,
-) -> Tensor:  # fmt: skip
+    input: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    route_weights: Tensor,
+    tables: list[Tensor],
+    top_k: int,
+    experts: int,
+    allow_large: bool,
+) -> Tensor:
     routing = _routing(tables, top_k, experts)
     return plan_layer(input, gate_up, down, routing, route_weights, None, None, allow_large, False)[
         1

@@ -48,14 +48,19 @@ def warmup_token_counts(
             x = ArraySpec((tokens, k), "bfloat16")
             plans = [plan_layer(x, expert_weights, down_weights, routing, scales, *rest)]
         else:
+            rows = {MoeInputMode.TOKEN_ROWS: tokens, MoeInputMode.ROUTED_ROWS: tokens * top_k}
             plans = [
                 plan_matmul(
-                    ArraySpec((tokens * (1 if mode is MoeInputMode.TOKEN_ROWS else top_k), k), "bfloat16"),
-                    expert_weights, routing, mode, scales if scaled else None, *rest,
+                    ArraySpec((rows.get(mode, 0), k), "bfloat16"),
+                    expert_weights,
+                    routing,
+                    mode,
+                    scales if scaled else None,
+                    *rest,
                 )
                 for mode in modes
                 for scaled in weightings
-            ]  # fmt: skip
+            ]
         keys = sorting.keys + [key for work, _ in plans for key in work.keys]
         everything.keys += keys
         return [tiles.tier(tokens * top_k, experts), *keys]

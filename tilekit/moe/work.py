@@ -11,6 +11,7 @@ from ..arguments import common_device
 from ..arrays import NOWHERE, ArraySpec, View, is_tensor
 from ..errors import ArgumentError
 from ..gpu import streams
+from ..gpu.context import keep_alive
 from ..kernel import Launcher, TileKernel, warm
 from ..keys import CacheKey
 from ..serving import Job
@@ -43,6 +44,11 @@ class Work:
             self.keys.append((kernel._family, launcher.key(*args)))
         else:
             launcher(*args)
+            if self.device >= 0 and not streams.current_of(self.model):
+                # Only torch and CuPy free a workspace in stream order.
+                keep_alive(
+                    self.device, streams.choose(self.stream, [self.model], self.device), args
+                )
 
     def warm_jobs(self) -> list[Job]:
         def job(family: Family, key: CacheKey) -> Job:

@@ -94,7 +94,7 @@ def _figure(map: Map) -> str:
     )
     facts = f"{picture.untouched} elements by no block, {picture.shared} by several"
     return (
-        f'<figure><img alt="Blocks by which {name} was {map.verb}" width="{width}" height="{height}"'
+        f'<figure><img alt="Where {name} was {map.verb}" width="{width}" height="{height}"'
         f' src="data:image/png;base64,{base64.b64encode(picture.png).decode()}">'
         f"<figcaption><b>{name}</b> {list(map.shape)}, {map.verb}<br>"
         f"<span>{facts}{'; ' * bool(picture.note)}{picture.note}</span></figcaption></figure>"

@@ -64,9 +64,13 @@ class _Launch:
         return found[-1]
 
     def compare(
-        self, ours: Results, theirs: Results, labels: Sequence[str], rtol: float | None,
+        self,
+        ours: Results,
+        theirs: Results,
+        labels: Sequence[str],
+        rtol: float | None,
         atol: float | None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         for name, other in theirs.items():
             excess = _excess(ours[name], other, rtol, atol)
             if excess.any():

@@ -1,5 +1,5 @@
 """Reads Tile IR bytecode."""
 
-from .decoder import VERSION, decode
+from .decoder import decode
 
-__all__ = ["VERSION", "decode"]
+__all__ = ["decode"]

@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from .. import VERSION
 from ..errors import BytecodeError
 from ..ir import Function, Op, Region, Value
 from .layouts import ENUMS, LAYOUTS, Layouts
 from .reader import HEADER_BYTES, Reader
 from .tables import Tables
 
-VERSION = "13.5"
 _MAGIC = b"\x7fTileIR\x00"
 FUNCTIONS = 2
 # What reading a wrong index, enum or text raises.

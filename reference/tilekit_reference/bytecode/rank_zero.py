@@ -4,13 +4,14 @@ Each such access becomes one through the array's pointer, and each view an unuse
 keeps its number of results, so no other op changes.
 """
 
+from .. import VERSION
 from ..ir import TOKEN, Op, TensorView, TileView
 from .decoder import FUNCTIONS, decode
 from .layouts import ENUMS, LAYOUTS
 from .reader import HEADER_BYTES, Reader
 from .tables import Tables
 
-_OPCODES = {name: opcode for opcode, (name, _) in LAYOUTS["13.5"].items()}
+_OPCODES = {name: opcode for opcode, (name, _) in LAYOUTS[VERSION].items()}
 _ALIGNMENT = 8
 
 
@@ -25,7 +26,8 @@ def _varints(*numbers: int) -> bytes:
 
 
 def _is_rank_zero(type: object) -> bool:
-    return isinstance(type, TensorView | TileView) and not getattr(type, "tensor", type).shape
+    tensor = type.tensor if isinstance(type, TileView) else type
+    return isinstance(tensor, TensorView) and not tensor.shape
 
 
 def _replacement(op: Op, types: list[object]) -> bytes | None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .. import elements
+from .. import HIDDEN_FILE_PREFIX, elements
 from ..errors import BytecodeError
 from ..ir import TOKEN, Frame, Location, TensorView, Tile, TileView
 from .reader import Reader
@@ -18,9 +18,6 @@ _SIMPLE_TYPES = {
 }  # fmt: skip
 _POINTER, _TILE, _TENSOR, _PARTITION, _FUNCTION, _GATHER, _STRIDED = 12, 13, 14, 15, 16, 20, 21
 _LEXICAL_BLOCK, _PLACE, _SUBPROGRAM, _CALL_SITE = 3, 4, 5, 6
-
-# Frames in files named like this are a caller's scaffolding, which no user should see.
-HIDDEN_FILE_PREFIX = "<tilekit "
 
 
 class Tables:

@@ -65,8 +65,9 @@ class Update:
         """Every value that one element takes, beginning with `first`."""
         if self.mode == "cas":
             swaps = zip(*(operand.tolist() for operand in operands), strict=True)
-            values = accumulate(swaps, lambda old, swap: swap[1] if old == swap[0] else old,
-                                initial=first.item())  # fmt: skip
+            values = accumulate(
+                swaps, lambda old, swap: swap[1] if old == swap[0] else old, initial=first.item()
+            )
             return np.array(list(values), first.dtype)
         history = np.concatenate([first, operands[0]])
         if self.mode == "xchg":

@@ -15,9 +15,13 @@ class Pointers(Footprint):
     """Offsets come as terms to add, and the mask as factors, so that rows can be recognised."""
 
     def __init__(
-        self, memory: Memory, shape: tuple[int, ...], base: Array, terms: list[Array],
+        self,
+        memory: Memory,
+        shape: tuple[int, ...],
+        base: Array,
+        terms: list[Array],
         masks: list[Array],
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.memory, self.shape = memory, shape
         self.base, self.terms, self.masks = base, terms, masks
 
@@ -33,8 +37,9 @@ class Pointers(Footprint):
         windows, starts, active = rows
         if active is None:
             return windows[starts]
-        tile = np.empty((max(len(starts), padding.shape[0] if padding.ndim else 1), *self.shape),
-                        windows.dtype)  # fmt: skip
+        tile = np.empty(
+            (max(len(starts), padding.shape[0] if padding.ndim else 1), *self.shape), windows.dtype
+        )
         tile[...] = padding
         active = np.broadcast_to(active, tile.shape[:-1])
         tile[active] = windows[np.broadcast_to(starts, active.shape)[active]]
@@ -68,7 +73,7 @@ class Pointers(Footprint):
         if (mask is not None and mask.shape[-1] > 1) or not (np.diff(columns) == 1).all():
             return None
         first = np.int64((self.base.item() - buffer.address) // buffer.itemsize)
-        starts = reduce(np.add, (term[..., 0] for term in self.terms), first)
+        starts: Array = reduce(np.add, [term[..., 0] for term in self.terms]) + first
         active = None
         if mask is not None:
             starts, active = np.broadcast_arrays(starts, mask[..., 0])

@@ -82,7 +82,7 @@ class Buffer:
         return inside
 
     def windows(self, shape: Sequence[int], strides: Sequence[int], reach: int) -> Array:
-        """Entry `i` is the tile that starts at element `i`. `reach` is its last element's offset."""
+        """Entry `i` is the tile that starts at element `i`. It ends at `i + reach`."""
         size = self.itemsize
         byte_strides = (size, *[stride * size for stride in strides])
         return np.ndarray((self.span - reach, *shape), self.flat.dtype, self.flat, 0, byte_strides)

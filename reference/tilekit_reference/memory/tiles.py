@@ -9,7 +9,7 @@ import numpy as np
 from ..elements import Array
 from ..ir import TileView
 from .footprint import Footprint, conjunction
-from .space import RANGE_BITS, Memory
+from .space import RANGE_BITS, Buffer, Memory
 
 Number = Any
 """A Python int where every lane agrees, which is faster than NumPy; else an int64 array."""
@@ -145,7 +145,7 @@ def _pieces(tiles: Tiles) -> list[Piece] | None:
                 lengths[axis] = max(room, 0) if type(room) is int else room.clip(0, length)
         start = start + origin * tiles.strides[axis]
 
-    traits = (tiles.base >> RANGE_BITS, *tiles.strides, *lengths)
+    traits: tuple[Number, ...] = (tiles.base >> RANGE_BITS, *tiles.strides, *lengths)
     kinds: dict[tuple[int, ...], Any] = {traits: slice(None)} if _uniform(traits) else {}
     if not kinds:
         kinds = defaultdict(list)
@@ -163,9 +163,9 @@ def _pieces(tiles: Tiles) -> list[Piece] | None:
         if len(kinds) > 1 and type(starts) is not int:
             starts = starts[lanes]
         reach = sum([(length - 1) * stride for length, stride in zip(shape, strides, strict=True)])
-        if lowest(starts) < 0 or highest(starts) + reach >= buffer.span:
+        if min(strides) < 0 or lowest(starts) < 0 or highest(starts) + reach >= buffer.span:
             return None
-        if buffer.has_gaps and not (own_extents and _is_whole(tiles, buffer.address, buffer.shape)):
+        if buffer.has_gaps and not (own_extents and _is_whole(tiles, buffer)):
             return None
         whole = len(kinds) == 1 and shape == tiles.shape
         place = None if whole else (lanes, *map(slice, shape))
@@ -177,10 +177,11 @@ def _uniform(values: Sequence[Number]) -> bool:
     return np.ndarray not in map(type, values)
 
 
-def _is_whole(tiles: Tiles, address: int, shape: tuple[int, ...]) -> bool:
+def _is_whole(tiles: Tiles, buffer: Buffer) -> bool:
     """Whether the view is the argument itself, not a slice of it."""
     return (
-        _uniform((tiles.base, *tiles.extents))
-        and tiles.base == address
-        and sorted(tiles.extents) == sorted(shape)
+        _uniform((tiles.base, *tiles.extents, *tiles.strides))
+        and tiles.base == buffer.address
+        and sorted(zip(tiles.extents, tiles.strides, strict=True))
+        == sorted(zip(buffer.shape, buffer.strides, strict=True))
     )

@@ -78,11 +78,16 @@ def _load(op: Op) -> Execute:
 @grouped(*STORES)
 def _store(op: Op) -> Execute:
     locate, (value,) = locator(op), op.positions("value")
+    nothing = _undefined(accessed_tile(op).element)
 
     def store(group: Group, *operands: Array) -> None:
         memory = group.launch.memory
-        locate(memory, operands).write(unsigned(operands[value]))
-        memory.version += 1
+        footprint = locate(memory, operands)
+        # A loop that keeps storing the same value is as stuck as one that stores nothing.
+        before = footprint.read(nothing, nothing) if op.attributes.get("polling") else None
+        footprint.write(unsigned(operands[value]))
+        changed = before is None or not np.array_equal(before, footprint.read(nothing, nothing))
+        memory.version += changed
 
     return store
 

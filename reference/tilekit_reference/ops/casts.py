@@ -71,7 +71,7 @@ def _repack(op: Op) -> Execute:
     source, target = op.operands[0].type, op.type.element
 
     def repack(tile: Array) -> Array:
-        data = np.ascontiguousarray(expand(tile, source.shape)).view(np.uint8)
+        data: Array = np.ascontiguousarray(expand(tile, source.shape)).view(np.uint8)
         if source.element.bits == 4:
             data = data[:, 0::2] & 15 | data[:, 1::2] << 4
         if target.bits == 4:

@@ -1,6 +1,7 @@
 """Reductions and scans. A body runs on whole arrays; the common bodies become one ufunc."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -97,7 +98,7 @@ def _reduce(op: Op) -> Execute:
     axis, shape = op.attributes["axis"] + 1, op.operands[0].type.shape
     is_extremum = op.regions[0].ops[0].name in ("maxf", "minf")
     # NumPy would start a sum from +0, and lose a sum of -0.
-    start = {"initial": -0.0} if op.regions[0].ops[0].name == "addf" else {}
+    start: dict[str, Any] = {"initial": -0.0} if op.regions[0].ops[0].name == "addf" else {}
 
     def reduce(tile: Array) -> Array:
         result = ufunc.reduce(expand(tile, shape), axis, tile.dtype, **start)

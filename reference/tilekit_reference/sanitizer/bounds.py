@@ -55,6 +55,8 @@ def _slice_past_parent(tiles: Tiles) -> Iterator[Violation]:
         past = (offset < 0) | (rest != 0)
         for axis, end in zip(tiles.view.axes, ends, strict=True):
             past = past | (end > buffer.shape[axis])
+        for axis, stride in zip(tiles.view.axes, tiles.strides, strict=True):
+            past = past & (stride == buffer.strides[axis])  # else it is no slice of this array
         if owned is not None:
             past = past & owned
         if highest(past * 1):

@@ -61,8 +61,15 @@ class Races:
                 self.ordering.synchronise(self._block(marks), addresses, acquire, release)
             for cells in parts:
                 for other_kind, earlier in self._meetings(shadow, kind, cells, marks):
-                    self._check(op, f"{kind} races with a", other_kind, touch.buffer, offsets,
-                                marks, earlier)  # fmt: skip
+                    self._check(
+                        op,
+                        f"{kind} races with a",
+                        other_kind,
+                        touch.buffer,
+                        offsets,
+                        marks,
+                        earlier,
+                    )
 
     def _block(self, stamps: Array) -> Array:
         return (stamps >> self.block_shift) - 1
@@ -90,9 +97,15 @@ class Races:
                 shadow.planes[kind, 1][cells[lost]] = loser[lost]
 
     def _check(
-        self, op: Op, verb: str, other_kind: str, buffer: Buffer, offsets: Array, stamps: Array,
+        self,
+        op: Op,
+        verb: str,
+        other_kind: str,
+        buffer: Buffer,
+        offsets: Array,
+        stamps: Array,
         earlier: Array,
-    ) -> None:  # fmt: skip
+    ) -> None:
         suspects = np.flatnonzero(self._foreign(earlier, stamps))
         theirs, mine = earlier[suspects], stamps[suspects]
         changes = np.ones(len(suspects), np.bool_)  # neighbours mostly repeat the same pair

@@ -109,7 +109,7 @@ class Taints:
             return _combined(op, taints)
         if op.name.startswith("mma"):
             # An element of x spoils a row of the product, and one of y a column.
-            axes = {"x": -1, "x_scale": -1, "y": -2, "y_scale": -2, "acc": ()}
+            axes: dict[str, Any] = {"x": -1, "x_scale": -1, "y": -2, "y_scale": -2, "acc": ()}
             pairs = zip(op.roles, taints, strict=True)
             return worst(*(t.max(axes[role], keepdims=True) for role, t in pairs if t is not None))
         if op.name in ("pack", "unpack") and (taint := taints[0]) is not None:
@@ -144,7 +144,7 @@ def _elementwise(op: Op, operands: Sequence[Array], taints: list[Taint]) -> Tain
     clean = np.uint16(0)
     if op.name == "select":
         arms = (clean if taint is None else taint for taint in taints[1:])
-        return worst(taints[0], np.where(operands[0], *arms))  # type: ignore[call-overload]
+        return worst(taints[0], np.where(operands[0], *arms))
     taint = worst(*taints)
     assert taint is not None
     if op.name in ("andi", "ori", "muli"):  # a clean absorbing operand decides the result alone

@@ -24,7 +24,7 @@ def _raise(finding: Finding) -> None:
 
 
 class Sanitizer(Observer):
-    """`unwritten` names the arguments that must be written whole. True means all that are stored to."""
+    """`unwritten` names the arguments that must be written whole. True: all that are written."""
 
     def __init__(
         self,
@@ -99,8 +99,14 @@ class Sanitizer(Observer):
             violations = bounds.of_pointers(op, operands, footprint, touches)
         for message, lane, buffer, element in violations:
             message += f" (shape {buffer.shape})"
-            self._report("out-of-bounds", message, op, group.blocks[lane], argument=buffer.name,
-                         index=element)  # fmt: skip
+            self._report(
+                "out-of-bounds",
+                message,
+                op,
+                group.blocks[lane],
+                argument=buffer.name,
+                index=element,
+            )
             break
         if op.name in WRITES:
             self._last_writer.update({touch.buffer.address: op for touch in touches})
@@ -134,9 +140,14 @@ class Sanitizer(Observer):
         return self._taints.mark(~mask, "undefined-value", what, op)
 
     def _check_taint(
-        self, taint: Taint, threshold: int, effect: str, op: Op, group: Group,
+        self,
+        taint: Taint,
+        threshold: int,
+        effect: str,
+        op: Op,
+        group: Group,
         footprint: Footprint | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         if taint is None or not (bad := taint >= threshold).any():
             return
         lane, number, *address = first(bad, taint, *(footprint.addresses() if footprint else ()))
@@ -146,8 +157,14 @@ class Sanitizer(Observer):
             offset = (address[0] - buffer.address) // buffer.itemsize + address[1]
             details = {"argument": buffer.name, "index": buffer.index(offset)}
         kind, what, origin = self._taints.origins[number]
-        self._report(kind, f"{what} reaches {effect}", op, group.blocks[lane],
-                     other_location=origin.location, **details)  # fmt: skip
+        self._report(
+            kind,
+            f"{what} reaches {effect}",
+            op,
+            group.blocks[lane],
+            other_location=origin.location,
+            **details,
+        )
 
 
 def _taints(group: Group, op: Op, *roles: str) -> list[Taint]:
