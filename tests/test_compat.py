@@ -7,6 +7,7 @@ import threading
 import cuda.tile as ct
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kernels import add_body
 from tilekit.compat import plain_cutile_on_cpu
@@ -77,6 +78,17 @@ def test_tuning_takes_the_first_configuration_that_works():
         )
     assert (result.best.config, [failure[0] for failure in result.failures]) == (16, [3])
     assert (out == 2).all()
+
+
+def test_torch_rounds_as_on_a_gpu(request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high")
+    with plain_cutile_on_cpu():
+        x = torch.full((1, 1), 1 + 2**-12, device="cuda")
+        assert (x @ x).item() == 1
+        q = torch.ones(1, 1, 2, 8, device="cuda", dtype=torch.float16)
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            assert torch.equal(torch.nn.functional.scaled_dot_product_attention(q, q, q), q)
 
 
 def test_torch_keeps_its_two_devices_apart():

@@ -8,6 +8,7 @@ import pytest
 from ml_dtypes import bfloat16, finfo, float8_e4m3fn, float8_e5m2
 from numpy.testing import assert_array_equal
 
+import tilekit
 from hardware.cases import kernel_from
 from kernels import ZERO, Int
 from tilekit import tile_kernel
@@ -88,6 +89,17 @@ def test_compile_time_helpers_and_view_attributes():
     assert out[0] == 342
     with pytest.raises(ct.StaticException, match="int64 is due"):
         describe[1]([np.zeros(9)], np.zeros(1))
+
+
+def test_an_array_built_from_a_pointer():
+    @tile_kernel
+    def diagonal(x, out):
+        view = ct.Array.from_foreign(x.foreign_pointer, (3,), (x.strides[0] + 1,))
+        ct.store(out, (0,), ct.load(view, (0,), (ct.static_eval(2**2),)))
+
+    with tilekit.sanitize():
+        diagonal[1](np.arange(15).reshape(3, 5)[:, :3], out := np.zeros(3, np.int64))
+    assert out.tolist() == [0, 6, 12]
 
 
 def test_zero_dimensional_arrays():
@@ -235,8 +247,9 @@ def test_pack_unpack_and_bitcast():
 
 
 @pytest.mark.parametrize(
-    ("mode", "value"), [("ZERO", 0.0), ("NEG_ZERO", -0.0), ("NAN", NAN), ("POS_INF", INF), ("NEG_INF", -INF)]
-)  # fmt: skip
+    ("mode", "value"),
+    [("ZERO", 0.0), ("NEG_ZERO", -0.0), ("NAN", NAN), ("POS_INF", INF), ("NEG_INF", -INF)],
+)
 @pytest.mark.parametrize("dtype", [np.float32, bfloat16])
 def test_padding_modes(mode, value, dtype):
     @tile_kernel

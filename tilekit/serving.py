@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from tilekit_reference.progress import Progress
 
@@ -16,6 +16,7 @@ from .errors import ArgumentError, TilekitError
 from .gpu import driver
 from .kernel import Launcher, warm
 from .keys import CacheKey
+from .specialization import Family
 
 Job = tuple[str, Callable[[], CacheKey]]
 
@@ -70,13 +71,24 @@ def warmup_many(calls: Iterable[Sequence[Any]], *, workers: int | None = None) -
 def warmup_manifest(path: str | os.PathLike[str], *, workers: int | None = None) -> WarmupReport:
     """Warms every key of a manifest. It imports the modules that the manifest names."""
 
-    def job(entry: manifest.Entry) -> CacheKey:
-        key = entry.key()
-        for family in entry.families():
-            warm(family, key)
-        return key
+    def job(entry: manifest.Entry) -> Callable[[], CacheKey]:
+        # Names are resolved in this thread: it may hold the import lock of a kernel's module.
+        try:
+            return partial(_warm_all, entry.families(), entry.key())
+        except Exception as error:
+            return partial(_raise, error)
 
-    return run([(entry.name, partial(job, entry)) for entry in manifest.read(path)], workers)
+    return run([(entry.name, job(entry)) for entry in manifest.read(path)], workers)
+
+
+def _warm_all(families: Sequence[Family], key: CacheKey) -> CacheKey:
+    for family in families:
+        warm(family, key)
+    return key
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
 
 
 def run(jobs: Sequence[Job], workers: int | None = None) -> WarmupReport:

@@ -13,10 +13,11 @@ TILES = [(m, n, k) for m in (16, 32, 64, 128) for n in (16, 32, 64, 128) for k i
 
 def child(library, count, cache):
     """Prints the seconds from before importing the library to the end of the last launch."""
-    import torch
+    import cupy
+    import numpy
 
-    a, b, out = torch.ones(3, 256, 256, device="cuda", dtype=torch.bfloat16)
-    torch.cuda.synchronize()
+    a, b, out = cupy.asarray(numpy.ones((3, 256, 256), numpy.float16))
+    cupy.cuda.runtime.deviceSynchronize()
     start = time.perf_counter()
     import cuda.tile as ct
 
@@ -41,8 +42,8 @@ def child(library, count, cache):
     else:
         kernel = ct.kernel(matmul)
         for args in calls:
-            ct.launch(torch.cuda.current_stream(), (1,), kernel, args)
-    torch.cuda.synchronize()
+            ct.launch(cupy.cuda.get_current_stream(), (1,), kernel, args)
+    cupy.cuda.runtime.deviceSynchronize()
     print(time.perf_counter() - start)
 
 

@@ -11,15 +11,11 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
+from . import torch_numerics
 from .patches import Patches
 
 _NAME = "tilekit reference backend"
 _MULTIPROCESSORS = 8
-# On a GPU these accumulate 16-bit floats in float32. On a CPU they are less exact, or very slow.
-_ACCUMULATING = {
-    "layer_norm", "group_norm", "rms_norm", "matmul", "__matmul__", "mm", "bmm", "linear",
-    "scaled_dot_product_attention",
-}  # fmt: skip
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -97,17 +93,6 @@ def _redirection(torch: Any) -> Any:
             device = args[1]
         return None if device is None else names_gpu(device) or type(device) is int
 
-    def call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        accumulates = getattr(function, "__name__", "") in _ACCUMULATING and "out" not in kwargs
-        dtype = getattr(args[0], "dtype", None) if accumulates and args else None
-        if dtype not in (torch.float16, torch.bfloat16):
-            return function(*args, **kwargs)
-
-        def widen(value: Any) -> Any:
-            return value.float() if getattr(value, "dtype", None) == dtype else value
-
-        return function(*map(widen, args), **{k: widen(v) for k, v in kwargs.items()}).to(dtype)
-
     class Redirection(torch.overrides.TorchFunctionMode):
         def __torch_function__(
             self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -129,7 +114,7 @@ def _redirection(torch: Any) -> Any:
                 kwargs["device"] = "cpu"
             elif on_gpu and not isinstance(args[1], torch.Tensor):
                 args = (args[0], "cpu", *args[2:])
-            result = call(function, args, kwargs)
+            result = torch_numerics.call(torch, function, args, kwargs)
             inputs = list(_leaves((args, list(kwargs.values()))))
             if on_gpu is None:
                 on_gpu = any(map(is_marked, inputs))

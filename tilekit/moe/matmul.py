@@ -150,7 +150,7 @@ def launch_gemm(
         tile.swap,
         persistent,
         tile.latency,
-        rows <= tiles.SMALL_ROWS,
+        rows <= tiles.CHAINED_ROWS and not persistent,
     )
 
 

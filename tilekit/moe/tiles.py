@@ -26,21 +26,23 @@ _WIDEST_ALIGNMENT = 8
 _ROWS_BY_ROUTES_PER_EXPERT = ((8, 16), (20, 32), (48, 64), (104, 128), (148, 160), (2**31, 128))
 """Near 128 routes, half of the experts would spill into a second block of 128, and few of 160."""
 SMALL_ROWS = 32
-"""Up to here a block is mostly padding, and a launch's latency matters."""
+"""Up to here a block is mostly padding."""
+CHAINED_ROWS = 64
+"""Up to here a launch's latency matters. Chaining slows a persistent kernel down."""
 
-# By the rows of a block. Large tiles may be persistent only if they neither gather nor scatter:
+# By the rows of a block. A kernel may be persistent only if it neither gathers nor scatters:
 # with either inside two loops, tileiras spills registers and drops the asynchronous MMA.
 HOPPER_GATHERED = {
     16: Tiles(64, 128, 3, 4, swap=True),
-    32: Tiles(128, 128, 2, 4, swap=True),
+    32: Tiles(64, 128, 2, 4, swap=True),
     64: Tiles(128, 64, 2, 4, group=8),
     128: Tiles(256, 64, 1, 8, group=16),
     160: Tiles(128, 64, 2, 4, swap=True, group=16),
 }
 HOPPER_SORTED = {
-    16: Tiles(64, 128, 2, 4, swap=True, persistent=True),
-    32: Tiles(128, 64, 2, 4, swap=True, persistent=True),
-    64: HOPPER_GATHERED[64],
+    16: Tiles(64, 128, 4, 4, swap=True),
+    32: Tiles(128, 64, 4, 4, swap=True),
+    64: Tiles(256, 64, 1, 8, persistent=True, latency=10),
     128: Tiles(256, 64, 1, 8, persistent=True),
     160: Tiles(128, 128, 1, 8, swap=True, persistent=True, group=16),
 }

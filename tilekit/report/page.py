@@ -3,6 +3,7 @@
 import base64
 import linecache
 import math
+import os
 from collections import defaultdict
 from html import escape
 
@@ -44,6 +45,11 @@ def render(surveys: list[Survey], launches: int) -> str:
     return "\n".join([_HEAD, summary, legend, *map(_launch, surveys), "</html>"])
 
 
+def _relative(text: str) -> str:
+    """A page gets passed round, and is clearer without the author's directories."""
+    return text.replace(f"{os.getcwd()}{os.sep}", "")
+
+
 def _swatch(colour: tuple[int, int, int]) -> str:
     return f'<i style="background: rgb{colour}"></i>'
 
@@ -53,7 +59,7 @@ def _launch(survey: Survey) -> str:
     return "\n".join(
         [
             f"<h2>{title}</h2>",
-            *(f"<pre>{escape(str(finding))}</pre>" for finding in survey.findings),
+            *(f"<pre>{escape(_relative(str(finding)))}</pre>" for finding in survey.findings),
             f'<div class="source">{_source(survey)}</div>',
             f'<div class="maps">{"".join(map(_figure, survey.maps))}</div>',
         ]
@@ -75,7 +81,8 @@ def _source(survey: Survey) -> str:
         functions[file, function].append(line)
     rows = []
     for (file, function), lines in functions.items():
-        rows.append(f"<tr><th>line<th>read<th>written<th>{escape(f'{function} in {file}')}")
+        title = escape(f"{function} in {_relative(file)}")
+        rows.append(f"<tr><th>line<th>read<th>written<th>{title}")
         for line in range(lines[0], lines[-1] + 1):
             found = sorted(kinds.get((file, line), ()))
             read, written = (_size(survey.moved[file, line, verb]) for verb in ("read", "written"))

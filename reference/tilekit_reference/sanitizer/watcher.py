@@ -98,7 +98,7 @@ class Sanitizer(Observer):
             touches = list(footprint.touches())
             violations = bounds.of_pointers(op, operands, footprint, touches)
         for message, lane, buffer, element in violations:
-            message += f" (shape {buffer.shape})"
+            message += f" (the argument has shape {buffer.shape})"
             self._report(
                 "out-of-bounds",
                 message,
