@@ -121,6 +121,8 @@ def test_unwritten_outputs_are_reported_only_on_request():
         finding = finding_of(lambda: add[2](a, b, out), unwritten=request)
         assert (finding.argument, finding.index) == ("out", (32,))
         assert "8 of the 40" in finding.message
+    with pytest.raises(TilekitError, match="'output'.*'out'"), tilekit.sanitize(unwritten="output"):
+        add[2](a, b, out)
 
 
 @pytest.mark.parametrize("checked", [False, True])

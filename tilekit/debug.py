@@ -30,14 +30,21 @@ __all__ = ["LineValue", "Trace", "break_at", "stop_on_nonfinite", "trace"]
 Block = int | tuple[int, ...]
 
 
-def sanitize(*, unwritten: bool | Collection[str] = False) -> AbstractContextManager[None]:
+@contextmanager
+def sanitize(*, unwritten: bool | Collection[str] = False) -> Iterator[None]:
     """Checks this thread's reference launches, and raises SanitizerError at the first finding.
 
     `unwritten` also reports output elements that no block wrote: in the arguments that it names,
     or with True in every array that the kernel stores to.
     """
     names = (unwritten,) if isinstance(unwritten, str) else unwritten
-    return modes.changed(sanitizer=functools.partial(Sanitizer, names))
+    seen: set[str] = set()
+    with modes.changed(sanitizer=functools.partial(Sanitizer, names, seen=seen)):
+        yield
+    if seen and not isinstance(names, bool) and (unknown := set(names) - seen):
+        raise ArgumentError(
+            f"`unwritten` names {sorted(unknown)}, which no launch had. Choose from {sorted(seen)}."
+        )
 
 
 def _blocks(blocks: Collection[Block]) -> list[tuple[int, ...]]:

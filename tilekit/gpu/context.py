@@ -1,6 +1,7 @@
 """CutileContext: a borrowed device and stream, with guards that order and keep arrays."""
 
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -11,8 +12,8 @@ from . import driver, streams, tileiras
 
 bundled: set[str] = set()
 """Architectures that a loaded bundle serves, for which no compiler is needed."""
-_in_flight: list[tuple[int, int, Any]] = []
-"""A device, an event, and what must stay alive until the event has happened."""
+_in_flight: dict[tuple[int, int], deque[tuple[int, Any]]] = {}
+"""By device and stream, oldest first: an event, and what must stay alive until it has happened."""
 _releasing = threading.Lock()
 
 
@@ -90,20 +91,20 @@ def keep_alive(device: int, stream: int, memory: Any) -> None:
     with driver.on_device(device):
         if driver.is_capturing(stream):  # a graph's memory is its owner's to keep
             return
-        entry = device, driver.record_event(stream), memory
+        entry = driver.record_event(stream), memory
     _release_finished()
     with _releasing:
-        _in_flight.append(entry)
+        _in_flight.setdefault((device, stream), deque()).append(entry)
 
 
 def _release_finished() -> None:
     with _releasing:
-        for entry in list(_in_flight):
-            device, event, _ = entry
+        for (device, stream), entries in list(_in_flight.items()):
             with driver.on_device(device), driver.outside_capture():
-                if driver.has_happened(event):
-                    _in_flight.remove(entry)
-                    driver.call("cuEventDestroy_v2", event)
+                while entries and driver.has_happened(entries[0][0]):
+                    driver.call("cuEventDestroy_v2", entries.popleft()[0])
+            if not entries:
+                del _in_flight[device, stream]
 
 
 def _device_number(device: Any, stream: streams.Stream) -> int:

@@ -1,5 +1,6 @@
 """Runs the checks as a launch goes."""
 
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -24,14 +25,19 @@ def _raise(finding: Finding) -> None:
 
 
 class Sanitizer(Observer):
-    """`unwritten` names the arguments that must be written whole. True: all that are written."""
+    """`unwritten` names the arguments that must be written whole. True: all that are written.
+
+    `seen` receives the names that it could have chosen from.
+    """
 
     def __init__(
         self,
         unwritten: bool | Collection[str] = False,
         on_finding: Callable[[Finding], None] = _raise,
+        seen: set[str] | None = None,
     ) -> None:
         self._unwritten, self._on_finding = unwritten, on_finding
+        self._seen = set() if seen is None else seen
 
     def start(self, launch: Launch, plan: Plan, written: set[int]) -> None:
         self._launch, self._written = launch, written
@@ -65,12 +71,12 @@ class Sanitizer(Observer):
 
     def finish(self) -> None:
         for buffer in self._launch.memory.buffers[1:]:
+            names = {buffer.name, re.split(r"[\[.]", buffer.name)[0]}  # a list or tuple as a whole
+            self._seen.update(names)
             if isinstance(self._unwritten, bool):
                 wanted = self._unwritten and buffer.address in self._written
             else:
-                wanted = not {buffer.name, buffer.name.partition("[")[0]}.isdisjoint(
-                    self._unwritten
-                )
+                wanted = not names.isdisjoint(self._unwritten)
             if wanted and not buffer.is_table and (missed := self._races.unwritten(buffer)).any():
                 index = tuple(map(int, np.unravel_index(missed.argmax(), missed.shape)))
                 message = f"no block wrote {missed.sum()} of the {missed.size} elements"
