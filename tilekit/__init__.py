@@ -6,22 +6,22 @@ from typing import TYPE_CHECKING, Any
 from . import jit_cache
 from .arrays import ArraySpec
 from .errors import RecompileError, TilekitError
-from .gpu.context import CutileContext
-from .gpu.status import gpu_status
 from .kernel import TileKernel, tile_kernel
 from .keys import CacheKey
 from .modes import backend, frozen, schedule
 from .parameters import ConstantGrid
 from .specialization import counters
-from .torch_ops import custom_op
-from .transfer import to_device, to_host
 
 if TYPE_CHECKING:
     from . import debug
     from .bundle import export_bundle, load_bundle
     from .debug import SanitizerError, sanitize
+    from .gpu.context import CutileContext
+    from .gpu.status import gpu_status
     from .manifest import save_manifest
     from .serving import warmup_manifest, warmup_many
+    from .torch_ops import custom_op
+    from .transfer import to_device, to_host
 
 __version__ = "0.1.0"
 
@@ -60,6 +60,11 @@ _LAZY = {
     "load_bundle": "bundle",
     "sanitize": "debug",
     "save_manifest": "manifest",
+    "CutileContext": "gpu.context",
+    "gpu_status": "gpu.status",
+    "custom_op": "torch_ops",
+    "to_device": "transfer",
+    "to_host": "transfer",
     "warmup_manifest": "serving",
     "warmup_many": "serving",
 }

@@ -62,7 +62,7 @@ def main():
         for library in libraries:
             seconds(library, 1, caches[library])
         rounds = [
-            [seconds(name, 1, caches[name], EXPECT_HIT="1") for name in libraries] for _ in range(3)
+            [seconds(name, 1, caches[name], EXPECT_HIT="1") for name in libraries] for _ in range(7)
         ]
     ours, theirs = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))
     print(f"import to first launch, cache filled: tilekit {ours:.0f} ms, cuTile {theirs:.0f} ms")

@@ -76,15 +76,14 @@ class Compiler:
     def __init__(self, path: Path) -> None:
         self.path = path
         with ThreadPoolExecutor() as pool:
-            answers = pool.map(self._ask, ("--version", "--help", "--list-versions"))
-        self.version_text, usage, listed = answers
+            answers = pool.map(self._ask, ("--version", "--help"))
+        self.version_text, usage = answers
         version = re.search(r".*(?:V|release )(\d+\.\d+[.\d]*)", self.version_text)
         self.version = version[1] if version else "unknown"
         self.architectures = list(dict.fromkeys(re.findall(r"\bsm_\d+\b", usage)))
         known = frontend.BYTECODE_VERSIONS
-        accepted = [v for v in known if v in listed.split()] or [
-            v for v in known if not version or _release(v) <= _release(self.version)
-        ]
+        # A release accepts bytecode up to its own version.
+        accepted = [v for v in known if not version or _release(v) <= _release(self.version)]
         self.bytecode_version = (accepted or known[:1])[-1]
 
     def _ask(self, flag: str) -> str:
