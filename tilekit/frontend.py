@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import importlib
 import inspect
 import io
 import linecache
@@ -36,11 +35,6 @@ def capability_queries() -> list[tuple[Any, str]]:
     name = "get_compute_capability"
     modules = (module for path, module in list(sys.modules.items()) if path.startswith("cuda.tile"))
     return [(module, name) for module in modules if name in vars(module)]
-
-
-def preload() -> None:
-    """Imports now what the first export would."""
-    importlib.import_module("cuda.tile._compile")
 
 
 def compiler_timeout() -> float | None:

@@ -6,7 +6,6 @@ import threading
 import time
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -96,10 +95,7 @@ class Specialization:
         return Program(bytecode, self.key.kernel, architecture)
 
     def _cubin(self, architecture: str) -> tuple[Any, bool]:
-        with ThreadPoolExecutor(1) as pool:  # both are slow the first time
-            finding = pool.submit(tileiras.find)
-            frontend.preload()
-        compiler = finding.result()
+        compiler = tileiras.find()
         compiler.require(architecture)
         bytecode = self.export(compiler.bytecode_version, architecture)
         level = frontend.opt_level(self.key, architecture)

@@ -57,6 +57,7 @@ def seconds(library, count, cache, **environment):
 
 def main():
     libraries = ("tilekit", "cutile")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # installed packages have their bytecode
     with tempfile.TemporaryDirectory() as directory:
         caches = {library: str(Path(directory, library)) for library in libraries}
         for library in libraries:

@@ -9,7 +9,6 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from .. import frontend
@@ -75,9 +74,7 @@ def _timeout() -> float:
 class Compiler:
     def __init__(self, path: Path) -> None:
         self.path = path
-        with ThreadPoolExecutor() as pool:
-            answers = pool.map(self._ask, ("--version", "--help"))
-        self.version_text, usage = answers
+        self.version_text, usage = self._ask("--version"), self._ask("--help")
         version = re.search(r".*(?:V|release )(\d+\.\d+[.\d]*)", self.version_text)
         self.version = version[1] if version else "unknown"
         self.architectures = list(dict.fromkeys(re.findall(r"\bsm_\d+\b", usage)))
