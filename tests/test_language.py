@@ -95,7 +95,8 @@ def test_an_array_built_from_a_pointer():
     @tile_kernel
     def diagonal(x, out):
         view = ct.Array.from_foreign(x.foreign_pointer, (3,), (x.strides[0] + 1,))
-        ct.store(out, (0,), ct.load(view, (0,), (ct.static_eval(2**2),)))
+        target = ct.Array.from_foreign(out.foreign_pointer, out.shape, out.strides)
+        ct.store(target, (0,), ct.load(view, (0,), (ct.static_eval(2**2),)))
 
     with tilekit.sanitize():
         diagonal[1](np.arange(15).reshape(3, 5)[:, :3], out := np.zeros(3, np.int64))
@@ -333,13 +334,13 @@ def test_slices_strided_views_and_tile_counts():
 
 def test_a_load_is_a_copy():
     @tile_kernel
-    def swap(x):
-        first, second = ct.load(x, (0,), (2,)), ct.load(x, (1,), (2,))
-        ct.store(x, (0,), second)
-        ct.store(x, (1,), first)
+    def swap(x, same):
+        first, second = ct.load(x, (0,), (2,)), ct.load(same, (1,), (2,))
+        ct.store(same, (0,), second)
+        ct.store(same, (1,), first)
 
     x = i32(1, 2, 3, 4)
-    swap[1](x)
+    swap[1](x, x)
     assert x.tolist() == [3, 4, 1, 2]
 
 

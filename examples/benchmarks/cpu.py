@@ -85,7 +85,7 @@ def milliseconds(run, repeats=7):
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e3
+    return min(times) * 1e3
 
 
 def timed_and_checked(run, expected):
@@ -124,7 +124,7 @@ def measure(name, peers):
 def main():
     peers = None if "--no-peers" in sys.argv else __import__("cpu_peers")
     ratios = defaultdict(list)
-    print("Milliseconds. RMS norm is left out of the means.")
+    print("Milliseconds, the best of several runs. RMS norm is left out of the means.")
     for name in ("add", "softmax", "matmul", "MoE", "attention", "RMS norm"):
         row = measure(name, peers)
         print(f"{name:10}", ", ".join(f"{column} {value:.1f}" for column, value in row.items()))

@@ -84,4 +84,5 @@ class Program:
                     f"Argument `{buffer.name}` is read-only, and kernel {self.name} stores to it."
                     " Pass a writable array, such as a copy."
                 )
+        memory.protect_all_but(written)
         return numbers, written

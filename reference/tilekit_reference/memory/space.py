@@ -15,6 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 from ..elements import UNSIGNED, Array
 
 RANGE_BITS = 44
+_FEW = 8
 
 
 class Buffer:
@@ -105,6 +106,12 @@ class Memory:
         table = Buffer(name, np.array(rows, np.int64))
         table.is_table = True
         return self.add(table)
+
+    def protect_all_but(self, written: Sequence[Buffer]) -> None:
+        """Marks the buffers that cannot change, so that loads from them need no copy."""
+        for buffer in self.buffers[1:] if len(written) <= _FEW else ():
+            if not any(np.may_share_memory(buffer.flat, other.flat) for other in written):
+                buffer.flat.flags.writeable = False
 
     def owner(self, address: int) -> Buffer:
         number = address >> RANGE_BITS

@@ -79,7 +79,11 @@ class Tiles(Footprint):
             return super().read(padding, undefined)
         if len(pieces) == 1 and pieces[0][0] is None:
             _, windows, starts = pieces[0]
-            tile = windows[starts : starts + 1].copy() if type(starts) is int else windows[starts]
+            tile = windows[selection := _as_slice(starts)]
+            # A view must not change under a later store, nor slow down what is done with it.
+            may_stay = not windows.flags.writeable and tile.strides[-1] == tile.itemsize
+            if type(selection) is slice and not may_stay:
+                tile = tile.copy()
         else:
             tile = np.full((rows.batch, *rows.shape), padding)
             for place, windows, starts in pieces:
@@ -102,7 +106,9 @@ class Tiles(Footprint):
             tile = tile[:, None].swapaxes(1, axis + 2).reshape(-1, *rows.shape)
         for place, windows, starts in pieces:
             part = tile if place is None else tile[place]
-            windows[starts] = part[-1] if type(starts) is int else part
+            selection = _as_slice(starts)
+            one_tile = type(selection) is slice and selection.step is None
+            windows[selection] = part[-1] if one_tile else part
         return None
 
     def _as_rows(self) -> "Tiles":
@@ -171,6 +177,17 @@ def _pieces(tiles: Tiles) -> list[Piece] | None:
         place = None if whole else (lanes, *map(slice, shape))
         pieces.append((place, buffer.windows(shape, strides, reach), starts))
     return pieces
+
+
+def _as_slice(starts: Number) -> slice | Array:
+    """Evenly spaced starts as a slice, which NumPy need not copy. Equal ones as a slice of one."""
+    if type(starts) is int:
+        return slice(starts, starts + 1)
+    first, last = starts.item(0), starts.item(-1)
+    step = (last - first) // max(len(starts) - 1, 1)
+    if step < 0 or (starts[1:] - starts[:-1] != step).any():
+        return starts
+    return slice(first, last + 1, step or None)
 
 
 def _uniform(values: Sequence[Number]) -> bool:
