@@ -131,7 +131,7 @@ def test_routing_is_a_stable_sort(routing):
 @both
 @pytest.mark.parametrize(
     ("tokens", "experts", "hidden", "inner"),
-    [(1, 8, 64, 128), (37, 5, 33, 17), (70, 4, 128, 72), (300, 3, 264, 256)],
+    [(1, 8, 64, 128), (37, 5, 33, 17), (70, 4, 128, 72), (190, 3, 64, 128), (300, 3, 264, 256)],
 )
 def test_the_layer(rng, tokens, experts, hidden, inner):
     ids, scales = rng.integers(-1, experts, (tokens, 2)), rng.random((tokens, 2), np.float32)
