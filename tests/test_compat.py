@@ -47,6 +47,19 @@ def test_tilekit_run(python):
     assert "does not exist" in python("-m", "tilekit", "run", "missing.py", check=False).stderr
 
 
+def test_numpy_stands_in_for_cupy(python):
+    script = """
+        import cuda.tile as ct, cupy as cp
+        @ct.kernel
+        def mark(out):
+            ct.store(out, (1,), 7)
+        ct.launch(cp.cuda.get_current_stream(), (1,), mark, (out := cp.zeros(2, cp.int32),))
+        print(cp.asnumpy(out))
+    """
+    result = python("-m", "tilekit", "run", "script.py", script=script, CUDA_VISIBLE_DEVICES="")
+    assert result.stdout == "[0 7]\n"
+
+
 def test_the_pytest_option(python):
     command = "-m", "pytest", "-p", "pytest_tilekit", "--tilekit-cpu", "script.py"
     assert "1 passed" in python(*command, script=PLAIN).stdout

@@ -1,10 +1,11 @@
 """Runs code written for plain cuTile on the reference backend, with no GPU and no changes."""
 
-import importlib.util
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
+from ..gpu import driver
 from . import cupy_on_cpu, cutile_on_cpu, torch_on_cpu
 from .patches import Patches
 
@@ -21,6 +22,6 @@ def plain_cutile_on_cpu(target: str | None = None) -> Iterator[None]:
         patches.after_import(
             "torch", lambda torch: torch_on_cpu.install(patches, torch, capability)
         )
-        if "cupy" not in sys.modules and not importlib.util.find_spec("cupy"):
+        if "cupy" not in sys.modules and not (driver.has_device() and find_spec("cupy")):
             patches.item(sys.modules, "cupy", cupy_on_cpu.module())
         yield

@@ -1,4 +1,4 @@
-"""Where CuPy is not installed, NumPy stands in for the part of it that kernels' callers use."""
+"""Where CuPy cannot run, NumPy stands in for the part of it that kernels' callers use."""
 
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
