@@ -92,7 +92,7 @@ class Specialization:
         from tilekit_reference.program import Program
 
         bytecode = self.export(VERSION, architecture)
-        return Program(bytecode, self.key.kernel, architecture)
+        return Program(bytecode, self.key.kernel)
 
     def _cubin(self, architecture: str) -> tuple[Any, bool]:
         compiler = tileiras.find()

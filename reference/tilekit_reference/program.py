@@ -23,12 +23,12 @@ np.empty(30 << 20, np.uint8)
 
 
 class Program:
-    def __init__(self, bytecode: bytes, name: str | None = None, target: str | None = None) -> None:
+    def __init__(self, bytecode: bytes, name: str | None = None) -> None:
         self._bytecode = bytecode
         function = decode(bytecode)
         self.name = name or function.name
         try:
-            verify(function, target)
+            verify(function)
             self._plan = Plan(function, observed=False)
         except (LookupError, ValueError, TypeError, AttributeError, AssertionError) as error:
             message = f"The bytecode is damaged: its ops do not fit together ({error!r})."

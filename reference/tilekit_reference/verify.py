@@ -12,7 +12,7 @@ _ANY_FLOAT = ("ftof", "ftoi", "bitcast")
 _ARITHMETIC = (e.F16, e.BF16, e.F32, e.F64)
 
 
-def verify(function: Function, target: str | None) -> None:
+def verify(function: Function) -> None:
     for op in function.body.walk():
         for problem in (*_type_problems(op), *_op_problems(op)):
             raise InvalidKernelError(f"{problem}:\n{op.location}")

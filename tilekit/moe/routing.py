@@ -55,9 +55,12 @@ def require(routing: Any) -> MoeRouting:
     return routing
 
 
-def most_blocks(routes: int, experts: int, rows: int) -> int:
-    """Each bucket in use may waste all but one slot of a block."""
-    return (routes + min(routes, experts + 1) * (rows - 1)) // rows
+def table_sizes(routes: int, experts: int) -> tuple[int, int, int]:
+    """The lengths of the slot, owner and position tables."""
+    rows = tiles.block_rows(routes, experts)
+    # Each bucket in use may waste all but one slot of a block.
+    blocks = (routes + min(routes, experts + 1) * (rows - 1)) // rows
+    return blocks * rows, blocks + 1, routes
 
 
 def check_ids(topk_ids: Any, num_experts: Any) -> View:
@@ -72,18 +75,14 @@ def check_ids(topk_ids: Any, num_experts: Any) -> View:
         raise ArgumentError(f"Argument `topk_ids` has shape {view.shape}. top_k must be 1 or more.")
     routes, experts = tokens * top_k, int(num_experts)
     checks.fits_i32("The route count (tokens * top_k) of `topk_ids`", routes)
-    rows = tiles.block_rows(routes, experts)
-    checks.fits_i32(
-        "The padded route count of `topk_ids`", most_blocks(routes, experts, rows) * rows
-    )
+    checks.fits_i32("The padded route count of `topk_ids`", table_sizes(routes, experts)[0])
     return view
 
 
 def sort_routes(work: Work, ids: Any, shape: tuple[int, ...], experts: int) -> list[Any]:
     routes = shape[0] * shape[1]
     rows = tiles.block_rows(routes, experts)
-    blocks = most_blocks(routes, experts, rows)
-    tables = [work.empty((size,), "int32") for size in (blocks * rows, blocks + 1, routes)]
+    tables = [work.empty((size,), "int32") for size in table_sizes(routes, experts)]
     chunks = -(-routes // kernels.CHUNK)
     if chunks == 1:
         size = kernels.SMALL_CHUNK if routes <= kernels.SMALL_CHUNK else kernels.CHUNK

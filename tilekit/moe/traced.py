@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import tiles
 from .layer import plan_layer
 from .matmul import MoeInputMode, plan_matmul
-from .routing import MoeRouting, check_ids, most_blocks, sort_routes
+from .routing import MoeRouting, check_ids, sort_routes, table_sizes
 from .work import Work
 
 
@@ -29,10 +28,7 @@ def route(ids: Tensor, experts: int) -> list[Tensor]:
 
 @route.register_fake
 def _route_shapes(ids: Tensor, experts: int) -> list[Tensor]:
-    routes = ids.numel()
-    rows = tiles.block_rows(routes, experts)
-    blocks = most_blocks(routes, experts, rows)
-    return [ids.new_empty(size, dtype=torch.int32) for size in (blocks * rows, blocks + 1, routes)]
+    return [ids.new_empty(size, dtype=torch.int32) for size in table_sizes(ids.numel(), experts)]
 
 
 @torch.library.custom_op("tilekit::moe_matmul", mutates_args=())

@@ -96,12 +96,13 @@ def _store(op: Op) -> Execute:
 def _atomic(op: Op) -> Execute:
     locate, tile, inputs = locator(op), accessed_tile(op), op.positions("expected", "value")
     update = Update(op.attributes.get("mode", "cas"), tile.element)
+    undefined = _undefined(tile.element)
 
     def atomic(group: Group, *operands: Array) -> Array:
         memory, shape = group.launch.memory, (len(group.blocks), *tile.shape)
         values = [unsigned(operands[position]) for position in inputs]
         # A masked-off compare-and-swap returns what it expected.
-        idle = values[0] if update.mode == "cas" else _undefined(tile.element)
+        idle = values[0] if update.mode == "cas" else undefined
         found = np.broadcast_to(idle, shape).copy()
         for touch in locate(memory, operands).checked_touches():
             flat = touch.buffer.flat

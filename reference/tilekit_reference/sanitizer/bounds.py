@@ -36,9 +36,10 @@ def of_tiles(tiles: Tiles) -> Iterator[Violation]:
             message = "the tile crosses the end of its array, and check_bounds is off"
             origins[axis] = end
         element = _in_array_order(tiles, origins)
-        if base != tiles.memory.owner(base).address or end not in tiles.memory.owner(base).shape:
+        buffer = tiles.memory.owner(base)
+        if base != buffer.address or end not in buffer.shape:
             message += f", a slice of length {end} along axis {tiles.view.axes[axis]}"
-        yield Violation(message, lane, tiles.memory.owner(base), element)
+        yield Violation(message, lane, buffer, element)
 
 
 def _in_array_order(tiles: Tiles, values: Sequence[int]) -> tuple[int, ...]:

@@ -63,7 +63,7 @@ class Races:
                 for other_kind, earlier in self._meetings(shadow, kind, cells, marks):
                     self._check(
                         op,
-                        f"{kind} races with a",
+                        kind,
                         other_kind,
                         touch.buffer,
                         offsets,
@@ -99,7 +99,7 @@ class Races:
     def _check(
         self,
         op: Op,
-        verb: str,
+        kind: str,
         other_kind: str,
         buffer: Buffer,
         offsets: Array,
@@ -118,8 +118,8 @@ class Races:
                 article = "n" * other_kind.startswith("a")
                 self.report(
                     "race",
-                    f"this {verb}{article} {other_kind} by another block; no release and acquire"
-                    " orders them",
+                    f"this {kind} races with a{article} {other_kind} by another block; no release"
+                    " and acquire orders them",
                     op,
                     block,
                     argument=buffer.name,
