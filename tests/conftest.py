@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -8,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tilekit
+from kernels import STORED
 
 settings.register_profile(
     "seeded",
@@ -51,3 +53,11 @@ def python(tmp_path):
 @pytest.fixture
 def root():
     return Path(__file__).parent.parent
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A kernel's module, with the manifest and bundle that release 0.1 made of it."""
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    shutil.copy(tmp_path / "bundle-v1.zip", tmp_path / "kernels.bundle")
+    return tmp_path

@@ -1,10 +1,7 @@
 """The decorator and its arguments, on both backends."""
 
-import dataclasses
-import enum
 import linecache
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated
 
 import cuda.tile as ct
 import ml_dtypes
@@ -14,7 +11,18 @@ import torch
 from numpy.testing import assert_array_equal
 
 import tilekit
-from kernels import Int, add_body, copy2d, new_add, sum_list, vectors
+from kernels import (
+    Affine,
+    Int,
+    OnlyDLPack,
+    Sign,
+    add_body,
+    copy2d,
+    everything,
+    new_add,
+    sum_list,
+    vectors,
+)
 from tilekit import ArraySpec, TilekitError, tile_kernel
 
 both = pytest.mark.usefixtures("tilekit_backend")
@@ -81,38 +89,6 @@ def test_wraps_a_ct_kernel_with_its_options():
     assert_array_equal(out, a + b)
     options = {"num_ctas": 2, "occupancy": {"default": 1, "sm_90": 2}, "opt_level": 2}
     assert add.specializations[0].options == options
-
-
-class Sign(enum.Enum):
-    PLUS, MINUS = 1, -1
-
-
-@dataclasses.dataclass(frozen=True)
-class Affine:
-    source: object
-    scale: float
-    shift: int
-
-
-@tile_kernel
-def everything(
-    affine,
-    pair,
-    out: ct.IndexedWithInt64,
-    big: ct.ScalarInt64,
-    flag,
-    rows: Annotated[ct.Array, ct.ArrayAnnotation(static_shape_dims=(-1,))],
-    SHAPE: ct.Constant[tuple[int]],
-    SIGN: ct.Constant,
-    DTYPE: ct.Constant,
-    absent=None,
-):
-    x = ct.load(affine.source, (0,), SHAPE) * affine.scale + affine.shift
-    x += ct.load(pair[0], (0,), SHAPE) * pair[1][0] + (big >> 32).astype(ct.float32)
-    x += ct.sum(ct.load(rows, (0, 0), (1, rows.shape[-1])))
-    if flag and absent is None and SIGN == Sign.MINUS:
-        x = -x
-    ct.store(out, (0,), x.astype(DTYPE))
 
 
 @both
@@ -237,11 +213,6 @@ def test_cpu_tensors_are_written_in_place(dtype):
     assert torch.equal(out.T.float(), x.float())
 
 
-class OnlyDLPack:
-    def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
-
-
 @pytest.mark.parametrize("library", [np.asarray, lambda x: torch.from_numpy(x).bfloat16()])
 def test_dlpack_on_the_host(library):
     x, out = library(np.arange(16.0).reshape(4, 4)), library(np.zeros((4, 4)))
@@ -346,7 +317,7 @@ def test_a_gpu_request_without_a_gpu_names_the_cause(python):
 
 def test_the_reference_package_stands_alone(python):
     script = """
-        import sys, tilekit_reference.program, tilekit_reference.sanitizer
+        import sys, tilekit_reference.interpreter.program, tilekit_reference.sanitizer
         assert not {"tilekit", "cuda.tile"} & set(sys.modules)
     """
     assert python(script=script).returncode == 0

@@ -5,25 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 from . import jit_cache
 from .arrays import ArraySpec
+from .core.keys import CacheKey
+from .core.modes import backend, frozen, schedule
+from .core.parameters import ConstantGrid
+from .core.specialization import counters
 from .errors import RecompileError, TilekitError
 from .kernel import TileKernel, tile_kernel
-from .keys import CacheKey
-from .modes import backend, frozen, schedule
-from .parameters import ConstantGrid
-from .specialization import counters
+from .support.version import VERSION
 
 if TYPE_CHECKING:
     from . import debug
-    from .bundle import export_bundle, load_bundle
+    from .backends.cuda.context import CutileContext
+    from .backends.cuda.status import gpu_status
+    from .backends.cuda.transfer import to_device, to_host
     from .debug import SanitizerError, sanitize
-    from .gpu.context import CutileContext
-    from .gpu.status import gpu_status
-    from .manifest import save_manifest
-    from .serving import warmup_manifest, warmup_many
-    from .torch_ops import custom_op
-    from .transfer import to_device, to_host
+    from .serving.bundle import export_bundle, load_bundle
+    from .serving.manifest import save_manifest
+    from .serving.torch_ops import custom_op
+    from .serving.warmup import warmup_manifest, warmup_many
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "ArraySpec",
@@ -56,17 +57,17 @@ __all__ = [
 # Imported on first use, so that a server reaches its first launch sooner.
 _LAZY = {
     "SanitizerError": "debug",
-    "export_bundle": "bundle",
-    "load_bundle": "bundle",
+    "export_bundle": "serving.bundle",
+    "load_bundle": "serving.bundle",
     "sanitize": "debug",
-    "save_manifest": "manifest",
-    "CutileContext": "gpu.context",
-    "gpu_status": "gpu.status",
-    "custom_op": "torch_ops",
-    "to_device": "transfer",
-    "to_host": "transfer",
-    "warmup_manifest": "serving",
-    "warmup_many": "serving",
+    "save_manifest": "serving.manifest",
+    "CutileContext": "backends.cuda.context",
+    "gpu_status": "backends.cuda.status",
+    "custom_op": "serving.torch_ops",
+    "to_device": "backends.cuda.transfer",
+    "to_host": "backends.cuda.transfer",
+    "warmup_manifest": "serving.warmup",
+    "warmup_many": "serving.warmup",
 }
 
 

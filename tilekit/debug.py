@@ -10,19 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from tilekit_reference.elements import Array
 from tilekit_reference.errors import KernelError
-from tilekit_reference.floats import widen
-from tilekit_reference.group import Group
+from tilekit_reference.interpreter.floats import widen
+from tilekit_reference.interpreter.group import Group
+from tilekit_reference.interpreter.observer import Observer
+from tilekit_reference.interpreter.tracing import LineTracer, LineValue
 from tilekit_reference.ir import Op
-from tilekit_reference.observer import Observer
-from tilekit_reference.ops import ELEMENTWISE
-from tilekit_reference.ops.access import ACCESSES
+from tilekit_reference.ir.elements import Array
+from tilekit_reference.ir.kinds import ACCESSES, ELEMENTWISE
 from tilekit_reference.sanitizer import Sanitizer
 from tilekit_reference.sanitizer import SanitizerError as SanitizerError
-from tilekit_reference.tracing import LineTracer, LineValue
 
-from . import modes
+from .core import modes
 from .errors import ArgumentError
 
 __all__ = ["LineValue", "Trace", "break_at", "stop_on_nonfinite", "trace"]

@@ -3,29 +3,25 @@
 import functools
 import inspect
 import operator
-import warnings
 from collections.abc import Callable, Collection
 from typing import Any, overload
 
 import cuda.tile as ct
 
-from . import frontend, modes
-from .arguments import Arguments
-from .arrays import HOST, NOWHERE
+from . import backends
+from .arrays import Stream, parse_stream
+from .backends.cuda.shortcuts import MISSES, Shortcuts
+from .compiler import frontend
+from .core import modes
+from .core.arguments import Arguments
+from .core.backend import Grid, Launch
+from .core.keys import CacheKey, Options
+from .core.parameters import Parameters
+from .core.specialization import Family
 from .errors import ArgumentError
-from .gpu import driver, streams
-from .gpu import launch as gpu
-from .gpu.shortcuts import MISSES, Shortcuts
-from .keys import CacheKey, Options
-from .parameters import Parameters
-from .specialization import Family
 
 LARGEST_GRID = 2**24 - 1
 _MOST_LAUNCHERS = 4096
-_UNWATCHED = (
-    "The sanitizer and tracer do not see launches on the GPU. To check GPU data, launch under"
-    ' tilekit.backend("reference").'
-)
 _INT = frozenset([int])
 
 
@@ -63,7 +59,8 @@ class TileKernel:
     def __init__(self, family: Family, options: Options) -> None:
         functools.update_wrapper(self, family.function)
         self._family, self._options = family, options
-        self._shortcuts = Shortcuts(family.parameters)
+        self._shortcuts = [Shortcuts(family.parameters), Shortcuts(family.parameters)]
+        """For ordinary launches, and for those that start early."""
         self._launchers: dict[Any, Launcher] = {}
         self._variants: dict[Options, TileKernel] = {}
 
@@ -88,7 +85,7 @@ class TileKernel:
         if type(config) is tuple and len(config) == 2:
             grid, stream = config
             if isinstance(grid, tuple | list) or not hasattr(stream, "__index__"):
-                return Launcher(self, self[grid]._grid, streams.parse(stream))
+                return Launcher(self, self[grid]._grid, parse_stream(stream))
         if modes.current.get().dry:
             return Launcher(self, (0, 0, 0), None)
         launcher = Launcher(self, _grid(config), None)
@@ -107,7 +104,7 @@ class TileKernel:
         return f"<tile_kernel {function.__module__}.{function.__qualname__}>"
 
 
-def _grid(grid: Any) -> tuple[int, int, int]:
+def _grid(grid: Any) -> Grid:
     try:
         sizes = [*map(operator.index, grid if isinstance(grid, tuple | list) else (grid,))]
     except TypeError:
@@ -122,27 +119,32 @@ def _grid(grid: Any) -> tuple[int, int, int]:
 
 
 class Launcher:
-    """A kernel with its grid and stream."""
+    """A kernel with its grid, its stream and its launch options."""
 
-    __slots__ = ("_grid", "_kernel", "_stream")
+    __slots__ = ("_arity", "_grid", "_kernel", "_shortcuts", "_starts_early", "_stream")
 
     def __init__(
-        self, kernel: TileKernel, grid: tuple[int, int, int], stream: streams.Stream | None
+        self, kernel: TileKernel, grid: Grid, stream: Stream | None, starts_early: bool = False
     ) -> None:
         self._kernel, self._grid, self._stream = kernel, grid, stream
+        self._starts_early, self._arity = starts_early, kernel._family.parameters.arity
+        self._shortcuts = None if 0 in grid else kernel._shortcuts[starts_early]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        kernel, grid = self._kernel, self._grid
-        if shortcut := kernel._shortcuts.launch:
+        if kwargs or len(args) != self._arity:
+            args = self._kernel._family.parameters.bind(self._grid, args, kwargs)
+        if shortcuts := self._shortcuts:
             try:
-                if shortcut(grid, self._stream, *args, **kwargs):
+                if shortcuts.launch(self._grid, self._stream, args):
                     return
             except MISSES:
                 pass
         if not modes.current.get().dry:
-            parameters = kernel._family.parameters
-            args = parameters.bind(grid, args, kwargs)
-            self._launch(Arguments(parameters, kernel._options, grid, args), args)
+            self._launch(self._describe(args), args)
+
+    def with_options(self, *, programmatic_dependent_launch: bool = False) -> "Launcher":
+        """This launch, allowed to start before the kernel ahead of it on its stream has ended."""
+        return Launcher(self._kernel, self._grid, self._stream, bool(programmatic_dependent_launch))
 
     def key(self, /, *args: Any, **kwargs: Any) -> CacheKey:
         return self._arguments(args, kwargs).key
@@ -150,59 +152,31 @@ class Launcher:
     def warmup(self, /, *args: Any, **kwargs: Any) -> CacheKey:
         """Compiles and loads what these arguments need, and launches nothing."""
         arguments = self._arguments(args, kwargs)
-        warm(self._kernel._family, arguments.key, self._device(arguments))
+        for backend in backends.resolve_for_warmup(arguments.device, self._stream):
+            backend.warm(self._kernel._family.get(arguments.key))
         return arguments.key
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], None]:
         """A callable that launches with these arguments, which it keeps alive, already packed."""
-        arguments, family = self._arguments(args, kwargs), self._kernel._family
-        arguments.require_storage()
-        general = functools.partial(self._launch, arguments)
+        arguments = self._arguments(args, kwargs)
+        launch, general = self._request(arguments), functools.partial(self._launch, arguments)
         if 0 in self._grid:
             return general
-        if arguments.device >= 0 and modes.forced_backend() != "reference":
-            return gpu.bind(family, self._grid, self._stream, arguments) or general
-        if self._backend(arguments) == "reference":
-            family.for_launch(arguments.key, ("reference", modes.current.get().target))
-        return general
+        return backends.resolve(arguments.device, self._stream).bind(launch) or general
 
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        parameters = self._kernel._family.parameters
-        bound = parameters.bind(self._grid, args, kwargs)
-        return Arguments(parameters, self._kernel._options, self._grid, bound)
+        return self._describe(self._kernel._family.parameters.bind(self._grid, args, kwargs))
 
-    def _device(self, arguments: Arguments) -> int:
-        if arguments.device == NOWHERE and self._stream and self._stream.device is not None:
-            return self._stream.device
-        return arguments.device
+    def _describe(self, bound: tuple[Any, ...]) -> Arguments:
+        return Arguments(self._kernel._family.parameters, self._kernel._options, self._grid, bound)
 
-    def _backend(self, arguments: Arguments) -> str:
-        on_gpu = arguments.device >= 0 or (arguments.device == NOWHERE and self._stream)
-        return modes.forced_backend() or ("cuda" if on_gpu else "reference")
+    def _request(self, arguments: Arguments) -> Launch:
+        arguments.require_storage()
+        return Launch(self._kernel._family, self._grid, self._stream, arguments, self._starts_early)
 
     def _launch(self, arguments: Arguments, args: tuple[Any, ...] | None = None) -> None:
-        arguments.require_storage()
-        kernel = self._kernel
-        if 0 in self._grid:
-            return
-        if self._backend(arguments) == "reference":
-            from . import cpu  # the interpreter is no part of a GPU server's start-up
-
-            cpu.launch(kernel._family, self._grid, self._stream, arguments)
-            return
-        mode = modes.current.get()
-        if (mode.sanitizer or mode.observers) and not modes.forced_backend():
-            warnings.warn(_UNWATCHED, RuntimeWarning, stacklevel=3)
-        specialization = gpu.launch(kernel._family, self._grid, self._stream, arguments)
-        if args and arguments.device >= 0:
-            kernel._shortcuts.learn(args, arguments, specialization)
-
-
-def warm(family: Family, key: CacheKey, device: int = NOWHERE) -> None:
-    """Builds a key for the backend that would run it. Without arrays, that may be either."""
-    specialization, architecture = family.get(key), modes.current.get().target
-    backend = modes.forced_backend() or {HOST: "reference", NOWHERE: None}.get(device, "cuda")
-    if backend != "cuda":
-        specialization.build(("reference", architecture))
-    if backend == "cuda" or (backend is None and driver.has_device()):
-        gpu.warm(specialization, device, architecture)
+        launch = self._request(arguments)
+        if 0 not in self._grid:
+            code = backends.resolve(arguments.device, self._stream).launch(launch)
+            if args and self._shortcuts:
+                self._shortcuts.learn(args, launch, code)

@@ -1,6 +1,6 @@
-"""A NumPy interpreter for Tile IR bytecode: tilekit's reference backend, and private to it.
+"""Tile IR, a NumPy interpreter for it, and a sanitizer. All of it is private to tilekit.
 
-Start reading at `program.Program`. Nothing is imported here, since a GPU server needs none of it.
+Nothing is imported here, since a GPU server needs `ir` at most.
 """
 
 VERSION = "13.5"

@@ -1,4 +1,4 @@
-"""The errors that the interpreter raises."""
+"""The errors of reading and of running Tile IR, and the base that tilekit's errors share."""
 
 
 class TilekitError(Exception):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import tilekit
-from tilekit.dtypes import name_of, numpy_dtype
+from tilekit.arrays.dtypes import name_of, numpy_dtype
 
 FORMAT = {"format": "tilekit hardware recording", "version": 1}
 

@@ -4,7 +4,7 @@ import cuda.tile as ct
 import numpy as np
 
 import tilekit
-from tilekit.dtypes import numpy_dtype
+from tilekit.arrays.dtypes import numpy_dtype
 from tilekit.testing.values import edge_values
 
 from .cases import Case, kernel_from

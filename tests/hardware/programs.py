@@ -3,7 +3,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from tilekit.dtypes import numpy_dtype
+from tilekit.arrays.dtypes import numpy_dtype
 from tilekit.testing.values import random_values
 
 from .cases import Case

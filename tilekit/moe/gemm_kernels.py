@@ -5,7 +5,8 @@ from typing import TypeAlias
 
 import cuda.tile as ct
 
-from .chaining import chained_kernel, follow_previous
+from ..kernel import tile_kernel
+from .chaining import follow_previous
 
 Int: TypeAlias = ct.Constant[int]
 Bool: TypeAlias = ct.Constant[bool]
@@ -34,7 +35,7 @@ def _segments(
     return (rows * row_length)[:, None] + columns, mask
 
 
-@chained_kernel(do_not_specialize=("slots", "owners", "route_weights"))
+@tile_kernel(do_not_specialize=("slots", "owners", "route_weights"))
 def grouped_gemm(
     x: ct.Array,
     weights: ct.Array,
@@ -137,7 +138,7 @@ def grouped_gemm(
         compute(ct.bid(0), owners.shape[0] - 1)
 
 
-@chained_kernel(do_not_specialize=("positions", "route_weights"))
+@tile_kernel(do_not_specialize=("positions", "route_weights"))
 def sum_routes(
     rows: ct.Array,
     positions: ct.Array | None,

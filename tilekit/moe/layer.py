@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from .. import arrays
+from ..arrays.torch_tensors import is_traced
 from ..errors import ArgumentError
 from . import checks, tiles
 from .gemm_kernels import SORTED, sum_routes
 from .matmul import launch_gemm
 from .routing import MoeRouting, require
-from .work import Work, is_traced
+from .work import Work
 
 _SUM_TOKENS, _SUM_WIDTH, _GRID_SIDE = 4, 256, 65535
 
@@ -76,7 +76,7 @@ def plan_layer(
     if out is None:
         out = work.empty((tokens, width), "bfloat16")
     if tokens:
-        halves = arrays.reshaped(gate_up, (experts, 2, inner, hidden))
+        halves = gate_up.library.reshape(gate_up, (experts, 2, inner, hidden))
         # Scattering small blocks saves writing their padding. Large ones store faster whole.
         slots, stays_sorted = routing._slots.shape[0], routing._rows > tiles.SMALL_ROWS
         activated = work.empty((slots, inner), "bfloat16")

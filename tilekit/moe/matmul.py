@@ -4,13 +4,14 @@ from enum import Enum
 from functools import cache
 from typing import Any
 
+from ..arrays.torch_tensors import is_traced
+from ..core.keys import CacheKey
 from ..errors import ArgumentError
 from ..kernel import LARGEST_GRID, TileKernel
-from ..keys import CacheKey
 from . import checks, tiles
 from .gemm_kernels import SORTED, grouped_gemm
 from .routing import MoeRouting, require
-from .work import Work, is_traced
+from .work import Work
 
 
 class MoeInputMode(Enum):
@@ -151,6 +152,7 @@ def launch_gemm(
         persistent,
         tile.latency,
         rows <= tiles.CHAINED_ROWS and not persistent,
+        early=rows <= tiles.CHAINED_ROWS and not persistent,
     )
 
 

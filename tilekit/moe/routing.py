@@ -5,10 +5,11 @@ from typing import Any
 
 from .. import arrays
 from ..arrays import NOWHERE, View
+from ..arrays.torch_tensors import is_traced
 from ..errors import ArgumentError
 from . import checks, tiles
 from . import routing_kernels as kernels
-from .work import Work, is_traced
+from .work import Work
 
 MOST_EXPERTS = 1023
 """Inactive routes take the last of 1024 buckets."""

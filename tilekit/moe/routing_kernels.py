@@ -13,7 +13,8 @@ from typing import TypeAlias
 
 import cuda.tile as ct
 
-from .chaining import chained_kernel, follow_previous
+from ..kernel import tile_kernel
+from .chaining import follow_previous
 
 Int: TypeAlias = ct.Constant[int]
 CHUNK, SMALL_CHUNK = 128, 32
@@ -62,7 +63,7 @@ def _place(
     ct.scatter(owners, slot // ROWS, bucket, mask=(bucket >= 0) & (slot % ROWS == 0))
 
 
-@chained_kernel(do_not_specialize=_VARYING, num_worker_warps=4)
+@tile_kernel(do_not_specialize=_VARYING, num_worker_warps=4)
 def route_one_chunk(
     ids: ct.Array,
     slots: ct.Array,
@@ -87,7 +88,7 @@ def route_one_chunk(
     ct.scatter(owners, owners.shape[0] - 1, ct.sum(opens_block.astype(ct.int32)))
 
 
-@chained_kernel(do_not_specialize=_VARYING)
+@tile_kernel(do_not_specialize=_VARYING)
 def count_routes(
     ids: ct.Array,
     slots: ct.Array,
@@ -111,7 +112,7 @@ def count_routes(
     ct.scatter(counts, (ct.bid(0), bucket), total, mask=rank == 0)
 
 
-@chained_kernel()
+@tile_kernel
 def scan_counts(counts: ct.Array) -> None:
     """Turns each count into the sum over earlier chunks. The last row receives the totals."""
     follow_previous()
@@ -125,7 +126,7 @@ def scan_counts(counts: ct.Array) -> None:
         total += ct.sum(own, axis=0, keepdims=True)
 
 
-@chained_kernel(do_not_specialize=_VARYING)
+@tile_kernel(do_not_specialize=_VARYING)
 def place_routes(
     ids: ct.Array,
     slots: ct.Array,

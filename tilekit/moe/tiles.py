@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from .. import modes
+from .. import driver
 from ..arrays import HOST
-from ..gpu import driver
+from ..core import modes
 
 
 class Tiles(NamedTuple):

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from .. import serving
 from ..arrays import ArraySpec
 from ..errors import ArgumentError
+from ..serving import warmup as serving
 from . import checks, tiles
 from .layer import plan_layer
 from .matmul import MoeInputMode, plan_matmul

@@ -9,15 +9,15 @@ from unittest import SkipTest
 
 import numpy as np
 
+from tilekit_reference.interpreter.memory.space import Buffer
+from tilekit_reference.interpreter.tracing import AccessRecorder
 from tilekit_reference.ir import Op
-from tilekit_reference.memory.space import Buffer
-from tilekit_reference.tracing import AccessRecorder
 
-from .. import modes
 from ..arrays import HOST, View
+from ..backends.cuda import staging
+from ..backends.cuda.status import gpu_status
+from ..core import modes
 from ..errors import ArgumentError
-from ..gpu import staging
-from ..gpu.status import gpu_status
 from ..kernel import TileKernel
 from . import recordings
 from .values import is_float

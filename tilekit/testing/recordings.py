@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from .. import storage
-from ..arguments import Arguments, Scalar
+from ..core.arguments import Arguments, Scalar
 from ..errors import TilekitError
+from ..support import storage
 
 _FORMAT, _VERSION = "tilekit recording", 1
 

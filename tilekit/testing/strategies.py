@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
-from .. import dtypes as _dtypes
+from ..arrays import dtypes as _dtypes
 from ..errors import ArgumentError
 from .values import is_float, random_values
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..elements import Array
+from ..interpreter.memory.footprint import Footprint, Touch
+from ..interpreter.memory.space import Buffer
+from ..interpreter.memory.tiles import Tiles, highest, lowest
 from ..ir import Op
-from ..memory.footprint import Footprint, Touch
-from ..memory.space import Buffer
-from ..memory.tiles import Tiles, highest, lowest
+from ..ir.elements import Array
 from .findings import first
 
 

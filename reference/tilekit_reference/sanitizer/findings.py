@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..elements import Array
 from ..errors import TilekitError
-from ..group import Grid
+from ..interpreter.group import Grid
 from ..ir import Location
+from ..ir.elements import Array
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from ..elements import Array
+from ..ir.elements import Array
 
 _LOG_LIMIT = 1 << 22
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..elements import I1, I32, UNSIGNED, Array
+from ..interpreter.ops.access import ADDRESS_ROLES
+from ..interpreter.ops.integer import read
+from ..interpreter.plan import Plan
 from ..ir import Op
-from ..ops.access import ACCESSES, ADDRESS_ROLES
-from ..ops.integer import read
-from ..plan import Plan
+from ..ir.elements import I1, I32, UNSIGNED, Array
+from ..ir.kinds import ACCESSES
 
 _EXACT: dict[str, Any] = {
     "addi": lambda x, y: x + y,

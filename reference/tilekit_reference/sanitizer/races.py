@@ -9,13 +9,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..elements import Array
-from ..group import Group, Launch
+from ..interpreter.group import Group, Launch
+from ..interpreter.memory.footprint import Touch
+from ..interpreter.memory.space import Buffer
+from ..interpreter.plan import Plan
 from ..ir import Op
-from ..memory.footprint import Touch
-from ..memory.space import Buffer
-from ..ops.access import ACCESSES, LOADS
-from ..plan import Plan
+from ..ir.elements import Array
+from ..ir.kinds import ACCESSES, LOADS
 from .findings import Report
 from .ordering import Ordering
 from .shadow import Shadow, shadows

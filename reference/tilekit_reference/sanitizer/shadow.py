@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..elements import Array
-from ..memory.space import Buffer
+from ..interpreter.memory.space import Buffer
+from ..ir.elements import Array
 
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 

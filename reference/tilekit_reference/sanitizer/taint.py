@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..elements import Array, unsigned
+from ..interpreter.ops import PURE, expand
+from ..interpreter.ops.shape import part_counts
+from ..interpreter.plan import Plan
 from ..ir import Op
-from ..ops import ELEMENTWISE, PURE, expand
-from ..ops.shape import part_counts
-from ..plan import Plan
+from ..ir.elements import Array, unsigned
+from ..ir.kinds import ELEMENTWISE
 from . import overflow
 
 Taint = Array | None

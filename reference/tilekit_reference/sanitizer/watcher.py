@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ..elements import Array
-from ..group import Group, Launch
+from ..interpreter.group import Group, Launch
+from ..interpreter.memory.footprint import Footprint, Touch
+from ..interpreter.memory.tiles import Tiles
+from ..interpreter.observer import Observer
+from ..interpreter.ops.access import ADDRESS_ROLES, locator
+from ..interpreter.plan import Plan
 from ..ir import Location, Op
-from ..memory.footprint import Footprint, Touch
-from ..memory.tiles import Tiles
-from ..observer import Observer
-from ..ops.access import ACCESSES, ADDRESS_ROLES, LOADS, WRITES, locator
-from ..plan import Plan
+from ..ir.elements import Array
+from ..ir.kinds import ACCESSES, LOADS, WRITES
 from . import bounds
 from .findings import Finding, SanitizerError, first
 from .races import Races

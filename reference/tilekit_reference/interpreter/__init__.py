@@ -1,0 +1,1 @@
+"""Runs Tile IR with NumPy. Start reading at `program.Program`."""

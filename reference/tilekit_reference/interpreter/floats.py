@@ -1,0 +1,110 @@
+"""Widens stored floats for arithmetic, and narrows results back with one rounding."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from ..ir.elements import BF16, E8M0, F16, F32, F64, TF32, Array, Element, FloatFormat
+
+SMALLEST_NORMAL_F32 = np.float32(2.0**-126)
+_TO_INTEGER: dict[str, Callable[[Array], Array]] = {
+    "even": np.rint,
+    "zero": np.trunc,
+    "down": np.floor,
+    "up": np.ceil,
+    "away": lambda x: np.trunc(x + np.copysign(0.5, x)),
+}
+
+
+def widen(stored: Array, element: Element) -> Array:
+    """The exact values, as float32 (float64 for f64)."""
+    if stored.dtype.kind == "f":
+        return stored
+    if element is BF16:
+        bits = stored.astype(np.uint32)
+        bits <<= 16
+        return bits.view(np.float32)
+    return _values(element.format).take(stored, mode="wrap")
+
+
+def narrow(values: Array, element: Element, rounding: str = "even") -> Array:
+    """Rounds float32 or float64 values to `element`, as the GPU's conversions do."""
+    if element is F64:
+        return values.astype(np.float64, copy=False)
+    if rounding == "even":
+        if element is F32:
+            return values.astype(np.float32, copy=False)
+        if element is F16:
+            return values.astype(np.float16).view(np.uint16)
+        if element is BF16 and values.dtype == np.float32:
+            return _to_bfloat16(values)
+    assert element.format is not None
+    rounded = _round(values.astype(np.float64), element.format, rounding, element.bits <= 8)
+    if element.bits <= 8:
+        return _encode(rounded, element.format)
+    return narrow(rounded.astype(np.float32), F32 if element is TF32 else element)
+
+
+def _to_bfloat16(values: Array) -> Array:
+    """Adding just under half a step, plus the last kept bit, rounds ties to even."""
+    bits = values.view(np.uint32)
+    rounded = bits >> 16
+    rounded &= 1
+    rounded += bits
+    rounded += 0x7FFF
+    rounded >>= 16
+    result = rounded.astype(np.uint16)
+    if (is_nan := np.isnan(values)).any():
+        result[is_nan] = 0x7FFF
+    return result
+
+
+def flush(values: Array) -> Array:
+    """Subnormal float32 values become zeros of the same sign."""
+    return np.where(np.abs(values) < SMALLEST_NORMAL_F32, values * 0, values)
+
+
+@cache
+def _values(format: FloatFormat) -> Array:
+    """The value of every bit pattern."""
+    steps = 1 << format.mantissa_bits
+    exponent, mantissa = np.divmod(np.arange(steps << format.exponent_bits), steps)
+    if format is E8M0.format:
+        values = np.ldexp(1.0, exponent - format.bias)
+    else:
+        significand = mantissa / steps + (exponent > 0)
+        values = np.ldexp(significand, np.maximum(exponent, 1) - format.bias)
+    if format.specials == "ieee":
+        values[-steps:] = [np.inf] + [np.nan] * (steps - 1)
+    elif format.specials == "nan":
+        values[-1] = np.nan
+    return (np.concatenate([values, -values]) if format.signed else values).astype(np.float32)
+
+
+@cache
+def _finite_magnitudes(format: FloatFormat) -> Array:
+    values = _values(format)[: 1 << format.exponent_bits + format.mantissa_bits]
+    return values[np.isfinite(values)]
+
+
+def _round(values: Array, format: FloatFormat, rounding: str, saturate: bool) -> Array:
+    lowest_exponent = 1 - format.bias - (format is E8M0.format)
+    exponent = np.maximum(np.frexp(values)[1] - 1, lowest_exponent) - format.mantissa_bits
+    rounded = np.ldexp(_TO_INTEGER[rounding](np.ldexp(values, -exponent)), exponent)
+    if saturate:
+        largest = float(_finite_magnitudes(format)[-1])
+        return np.clip(rounded, -largest, largest)
+    largest = (2 - 2.0**-format.mantissa_bits) * 2.0**format.bias
+    top = largest if rounding in ("zero", "down") else np.inf
+    bottom = -largest if rounding in ("zero", "up") else -np.inf
+    overflowed = np.isfinite(values) & (np.abs(rounded) > largest)
+    return np.where(overflowed, np.where(values > 0, top, bottom), rounded)
+
+
+def _encode(rounded: Array, format: FloatFormat) -> Array:
+    width = format.exponent_bits + format.mantissa_bits
+    bits = np.searchsorted(_finite_magnitudes(format), np.abs(rounded))
+    if format.signed:
+        bits |= np.signbit(rounded).astype(bits.dtype) << width
+    return np.where(np.isnan(rounded), (1 << width) - 1, bits).astype(np.uint8)

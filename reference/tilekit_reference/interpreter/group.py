@@ -1,0 +1,88 @@
+"""A launch in progress, and the groups of its blocks that run in lockstep."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..ir import Op
+from ..ir.elements import Array
+from .memory.space import Memory
+
+Grid = tuple[int, int, int]
+
+
+@dataclass(slots=True)
+class Launch:
+    name: str
+    grid: Grid
+    memory: Memory
+    finite_padding: bool = False
+    """Undefined floats read as a huge number, which a mask can still multiply away, not as NaN."""
+
+    def block(self, number: int) -> Grid:
+        """The (x, y, z) of a block. Numbers count x fastest."""
+        rest, x = divmod(int(number), self.grid[0])
+        z, y = divmod(rest, self.grid[1])
+        return x, y, z
+
+
+@dataclass(slots=True, eq=False)
+class Group:
+    """Blocks at the same place in the program. Lane `i` of every value belongs to `blocks[i]`."""
+
+    launch: Launch
+    blocks: Array
+    values: list[Any]
+    taints: list[Any] | None
+    """Under an observer: for each value, which of its elements are suspect."""
+    place: int = 0
+
+    @property
+    def planes(self) -> list[list[Any]]:
+        return [self.values] if self.taints is None else [self.values, self.taints]
+
+    def coordinates(self) -> list[Array]:
+        coordinates, rest = [], self.blocks
+        for size in self.launch.grid:
+            if len(rest) > 1 and rest.min() == rest.max():
+                rest = rest[:1]
+            if size == 1:
+                coordinates.append(np.zeros(1, np.int32))
+            else:
+                rest, coordinate = np.divmod(rest, size)
+                coordinates.append(coordinate.astype(np.int32))
+        return coordinates
+
+    def describe(self, op: Op, lane: int, message: str) -> str:
+        block = self.launch.block(self.blocks[lane])
+        return f"{message}\nin block {block} of kernel {self.launch.name}:\n{op.location}"
+
+    def subset(self, lanes: Array, live: Sequence[int]) -> "Group":
+        planes = [list(plane) for plane in self.planes]
+        for plane in planes:
+            for slot in live:
+                if plane[slot] is not None and len(plane[slot]) > 1:
+                    plane[slot] = plane[slot][lanes]
+        taints = planes[1] if len(planes) > 1 else None
+        return Group(self.launch, self.blocks[lanes], planes[0], taints, self.place)
+
+    def absorb(self, other: "Group", live: Sequence[int]) -> None:
+        counts = len(self.blocks), len(other.blocks)
+        for mine, theirs in zip(self.planes, other.planes, strict=True):
+            for slot in live:
+                mine[slot] = _joined(mine[slot], theirs[slot], counts)
+        self.blocks = np.concatenate([self.blocks, other.blocks])
+
+
+def _joined(first: Any, second: Any, counts: tuple[int, int]) -> Any:
+    if first is second and (first is None or len(first) == 1):
+        return first
+    if first is None or second is None:  # a clean taint
+        clean = np.zeros_like((second if first is None else first)[:1])
+        first, second = (clean, second) if first is None else (first, clean)
+    shape = map(max, first.shape[1:], second.shape[1:])
+    joined = np.empty((sum(counts), *shape), first.dtype)
+    joined[: counts[0]], joined[counts[0] :] = first, second
+    return joined

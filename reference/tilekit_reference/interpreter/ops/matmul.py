@@ -1,0 +1,59 @@
+"""Matrix products, through BLAS."""
+
+import numpy as np
+
+from ...ir import Op, Tile
+from ...ir.elements import Array
+from ..floats import narrow, widen
+from .integer import read
+from .table import Execute, expand, pure
+
+
+def _matrix(tile: Array, type: Tile) -> Array:
+    values = widen(tile, type.element)
+    return values if values.shape[1:] == type.shape else expand(values, type.shape).copy()
+
+
+def _product(x: Array, y: Array) -> Array:
+    if x.ndim == 3 and len(y) == 1 and x.flags.c_contiguous:  # one large GEMM beats many small
+        return (x.reshape(-1, x.shape[2]) @ y[0]).reshape(*x.shape[:2], -1)
+    return x @ y
+
+
+def _accumulate(op: Op, product: Array, acc: Array) -> Array:
+    element = op.type.element
+    in_place = product if len(acc) <= len(product) else None
+    return narrow(np.add(product, widen(acc, element), out=in_place), element)
+
+
+@pure("mmaf")
+def _float_mma(op: Op) -> Execute:
+    x_type, y_type = (operand.type for operand in op.operands[:2])
+    return lambda x, y, acc: _accumulate(op, _product(_matrix(x, x_type), _matrix(y, y_type)), acc)
+
+
+@pure("mmaf_scaled")
+def _scaled_mma(op: Op) -> Execute:
+    x_type, y_type, _, x_scale_type, y_scale_type = (operand.type for operand in op.operands)
+    span = x_type.shape[-1] // x_scale_type.shape[-1]
+
+    def mma(x: Array, y: Array, acc: Array, x_scale: Array, y_scale: Array) -> Array:
+        # In float64, since opposite extreme scales cancel on the GPU.
+        x = _matrix(x, x_type) * _matrix(x_scale, x_scale_type).astype(float).repeat(span, -1)
+        y = _matrix(y, y_type) * _matrix(y_scale, y_scale_type).astype(float).repeat(span, -2)
+        return _accumulate(op, _product(x, y), acc)
+
+    return mma
+
+
+@pure("mmai")
+def _integer_mma(op: Op) -> Execute:
+    x_shape, y_shape = (operand.type.shape for operand in op.operands[:2])
+
+    def mma(x: Array, y: Array, acc: Array) -> Array:
+        # float64 holds every sum of 8-bit products exactly.
+        x = expand(read(x, op.attributes["x_signed"]), x_shape).astype(np.float64)
+        y = expand(read(y, op.attributes["y_signed"]), y_shape).astype(np.float64)
+        return np.clip(_product(x, y) + acc, -(2**31), 2**31 - 1).astype(np.int32)
+
+    return mma

@@ -1,0 +1,174 @@
+"""Everything about running a kernel that is settled once: steps, lifetimes and batch size."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import InvalidKernelError
+from ..ir import Function, Op, Value
+from ..ir.flow import BasicBlock, Flow
+from ..ir.kinds import ACCESSES
+from .ops import GROUPED, PURE
+from .simplify import simplify
+
+BATCH_BYTES = 512 << 10
+"""The size of a batch's largest temporary. Larger ones fall out of the cache."""
+_MOST_LANES, _MOST_WAITING_LANES = 8192, 256
+
+
+class Step(NamedTuple):
+    op: Op
+    execute: Callable[..., Any]
+    takes_group: bool
+    operands: Callable[[list[Any]], Sequence[Any]]
+    results: tuple[int, ...]
+    dead: tuple[int, ...]
+
+
+class Jump(NamedTuple):
+    target: int
+    arguments: Callable[[list[Any]], Sequence[Any]]
+    parameters: tuple[int, ...]
+    needed: tuple[int, ...]
+    """The slots that must survive the jump."""
+
+
+@dataclass
+class Code:
+    steps: list[Step]
+    jumps: list[Jump]
+    condition: int | None
+    source: Op | None
+    live: tuple[int, ...]
+    polled: tuple[int, ...] | None = None
+    """At the end of a loop that waits on memory: the live values that steer the block."""
+
+
+def _getter(values: Sequence[Value]) -> Callable[[list[Any]], Sequence[Any]]:
+    slots = [value.slot for value in values]
+    if len(slots) > 1:
+        return itemgetter(*slots)
+    return itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
+
+
+def _slots(values: Any) -> tuple[int, ...]:
+    return tuple(value.slot for value in values)
+
+
+def _build(op: Op) -> Callable[..., Any]:
+    if builder := PURE.get(op.name) or GROUPED.get(op.name):
+        return builder(op)
+    raise InvalidKernelError(f"The reference backend cannot run `{op.name}`:\n{op.location}")
+
+
+class Plan:
+    def __init__(self, function: Function, observed: bool) -> None:
+        simplify(function, observed)
+        self.flow = flow = Flow(function)
+        self.parameters = function.body.arguments
+        self.ops = [op for block in flow.blocks for op in block.ops]
+        self.initial: list[Any] = [None] * function.slots
+        self._fixed = set(self.parameters)
+        if not observed:
+            self._fold_constants()
+        live = self._live_values()
+        self.code = [self._code(block, live) for block in flow.blocks]
+        for head, latch in flow.while_loops:
+            self.code[latch.number].polled = self._polled(head, latch, live[head])
+        self.batch = self._batch()
+
+    def _fold_constants(self) -> None:
+        for block in self.flow.blocks:
+            kept = []
+            for op in block.ops:
+                operands = [self.initial[value.slot] for value in op.operands]
+                if (
+                    op.name in PURE
+                    and len(op.results) == 1
+                    and all(v is not None for v in operands)
+                ):
+                    with np.errstate(all="ignore"):
+                        self.initial[op.results[0].slot] = _build(op)(*operands)
+                    self._fixed.add(op.results[0])
+                else:
+                    kept.append(op)
+            block.ops = kept
+
+    @staticmethod
+    def _needed_at_end(block: BasicBlock, live: dict[BasicBlock, set[Value]]) -> set[Value]:
+        needed = {block.condition} if block.condition else set()
+        for edge in block.edges:
+            needed |= live[edge.target].difference(edge.target.parameters).union(edge.arguments)
+        return needed
+
+    def _live_values(self) -> dict[BasicBlock, set[Value]]:
+        """What each basic block, or one after it, reads from before its first op."""
+        live: dict[BasicBlock, set[Value]] = {block: set() for block in self.flow.blocks}
+        changed = True
+        while changed:
+            changed = False
+            for block in reversed(self.flow.blocks):
+                needed = self._needed_at_end(block, live)
+                for op in reversed(block.ops):
+                    needed.difference_update(op.results)
+                    needed.update(op.operands)
+                changed |= needed != live[block]
+                live[block] = needed
+        return live
+
+    def _code(self, block: BasicBlock, live: dict[BasicBlock, set[Value]]) -> Code:
+        needed, steps = self._needed_at_end(block, live) | self._fixed, []
+        for op in reversed(block.ops):
+            dead = {*op.operands, *op.results} - needed
+            needed.update(op.operands)
+            steps.append(
+                Step(
+                    op,
+                    _build(op),
+                    op.name in GROUPED,
+                    _getter(op.operands),
+                    _slots(op.results),
+                    _slots(dead),
+                )
+            )
+        jumps = []
+        for edge in block.edges:
+            target = edge.target
+            kept = live[target].difference(target.parameters).union(edge.arguments) - self._fixed
+            jumps.append(
+                Jump(
+                    target.number, _getter(edge.arguments), _slots(target.parameters), _slots(kept)
+                )
+            )
+        condition = block.condition.slot if block.condition else None
+        return Code(steps[::-1], jumps, condition, block.source, _slots(live[block] - self._fixed))
+
+    def _polled(
+        self, head: BasicBlock, latch: BasicBlock, live: set[Value]
+    ) -> tuple[int, ...] | None:
+        body = self.flow.blocks[head.number : latch.number]
+        accesses = [op for block in body for op in block.ops if op.name in ACCESSES]
+        deciding = self.flow.influences(s.condition for s in body if s.condition)
+        if not any(value in deciding for op in accesses for value in op.results):
+            return None
+        for op in accesses:
+            op.attributes["polling"] = True
+        # The counters of outer loops tell one visit to this loop from the next.
+        deciding |= self.flow.influences(s.condition for s in self.flow.blocks if s.condition)
+        deciding |= self.flow.influences(value for op in accesses for value in op.operands)
+        return _slots(deciding & live - self._fixed)
+
+    def _batch(self) -> int:
+        largest = max(
+            (
+                value.type.size * (8 if value.type.element.name == "f64" else 4)
+                for op in self.ops
+                for value in (*op.operands, *op.results)
+            ),
+            default=1,
+        )
+        waits = any(code.polled is not None for code in self.code)
+        return max(1, min(BATCH_BYTES // largest, _MOST_WAITING_LANES if waits else _MOST_LANES))

@@ -1,0 +1,80 @@
+"""A kernel's bytecode, decoded and planned once, to run any number of times."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
+
+import numpy as np
+
+from ..errors import BytecodeError
+from ..ir.bytecode import decode
+from ..ir.effects import written_parameters
+from ..ir.verify import verify
+from .group import Grid, Launch
+from .memory.space import Buffer, Memory, Table
+from .observer import Observer
+from .plan import Plan
+from .scheduler import Scheduler
+
+Parameter = Buffer | Table | bool | int | float
+"""What the kernel receives: a pointer to an array or to a list's table, or a number."""
+
+
+@cache
+def _keep_temporaries_mapped() -> None:
+    """Once glibc has freed a block this large, it stops returning each batch's temporaries to the
+    system and faulting them in again, which makes an elementwise kernel four times slower."""
+    np.empty(30 << 20, np.uint8)
+
+
+class Program:
+    def __init__(self, bytecode: bytes, name: str | None = None) -> None:
+        self._bytecode = bytecode
+        function = decode(bytecode)
+        self.name = name or function.name
+        try:
+            verify(function)
+            self.written = written_parameters(function)
+            """Positions of the pointer parameters that may be written."""
+            self._plan = Plan(function, observed=False)
+        except (LookupError, ValueError, TypeError, AttributeError, AssertionError) as error:
+            message = f"The bytecode is damaged: its ops do not fit together ({error!r})."
+            raise BytecodeError(f"{message} Export it again.") from error
+
+    @cached_property
+    def _observed_plan(self) -> Plan:
+        return Plan(decode(self._bytecode), observed=True)
+
+    def run(
+        self,
+        grid: Grid,
+        parameters: Sequence[Parameter],
+        seed: int | None = None,
+        observers: Sequence[Observer] = (),
+        finite_padding: bool = False,
+        on_finished: Callable[[int], None] = lambda blocks: None,
+    ) -> None:
+        """Runs every block of the grid, writing the arrays in place."""
+        plan = self._observed_plan if observers else self._plan
+        launch = Launch(self.name, grid, Memory(), finite_padding)
+        numbers = [launch.memory.word(parameter) for parameter in parameters]
+        written = [buffer for position in self.written for buffer in _arrays(parameters[position])]
+        launch.memory.protect_all_but(written)
+        if math.prod(grid) > plan.batch:
+            _keep_temporaries_mapped()
+        values = plan.initial.copy()
+        with np.errstate(all="ignore"):
+            for parameter, number in zip(plan.parameters, numbers, strict=True):
+                values[parameter.slot] = np.array([number], parameter.type.element.dtype)
+            for observer in observers:
+                observer.start(launch, plan, {buffer.address for buffer in written})
+            Scheduler(launch, plan, values, observers, on_finished).run(seed)
+            for observer in observers:
+                observer.finish()
+
+
+def _arrays(pointer: Parameter) -> list[Buffer]:
+    words = (
+        [word for row in pointer.rows for word in row] if isinstance(pointer, Table) else [pointer]
+    )
+    return [word for word in words if isinstance(word, Buffer)]

@@ -1,0 +1,85 @@
+"""The adapter for any DLPack producer. The capsule is never consumed, so it owns the memory."""
+
+import ctypes
+from typing import Any
+
+from .. import driver
+from ..errors import ArgumentError
+from . import dtypes, numba_arrays
+from .numpy_arrays import NUMPY
+from .view import HOST, Library, Stream, View, contiguous
+
+_HOST_DEVICES, _CUDA_DEVICES = (1, 3), (2, 13)
+_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_NAMED = {6: "bool_", 10: "float8_e4m3fn", 12: "float8_e5m2", 14: "float8_e8m0fnu"}
+# A versioned tensor starts with its version, two pointers and its flags.
+_FLAGS_OFFSET, _VERSIONED_OFFSET, _READ_ONLY = 24, 32, 1
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class DLPack(Library):
+    def owns(self, array: Any) -> bool:
+        return hasattr(array, "__dlpack__")
+
+    def allocate(
+        self, model: View, shape: tuple[int, ...], dtype: str, stream: Stream | None
+    ) -> Any:
+        if model.device == HOST:
+            return NUMPY.allocate(model, shape, dtype, stream)
+        return numba_arrays.empty(shape, dtype, 0)
+
+    def describe(self, name: str, array: Any) -> View:
+        device_type, _ = array.__dlpack_device__()
+        if device_type not in _HOST_DEVICES + _CUDA_DEVICES:
+            raise ArgumentError(
+                f"Argument `{name}` is on DLPack device type {device_type}. Move it to the host"
+                " or to a CUDA device."
+            )
+        on_gpu = device_type in _CUDA_DEVICES
+        options = {"stream": driver.LEGACY_STREAM} if on_gpu else {}
+        try:
+            capsule = array.__dlpack__(max_version=(1, 0), **options)
+        except TypeError:  # a producer from before DLPack 1.0
+            capsule = array.__dlpack__(**options)
+        kind = _capsule_name(capsule)
+        pointer, flags = _capsule_pointer(capsule, kind), 0
+        if kind == b"dltensor_versioned":
+            flags = ctypes.c_uint64.from_address(pointer + _FLAGS_OFFSET).value
+            pointer += _VERSIONED_OFFSET
+        raw = _DLTensor.from_address(pointer)
+        dtype = _NAMED.get(raw.code) or f"{_KINDS.get(raw.code, 'unknown')}{raw.bits}"
+        shape = tuple(raw.shape[: raw.ndim])
+        return View(
+            name,
+            self,
+            array,
+            capsule,
+            raw.data + raw.byte_offset,
+            shape,
+            tuple(raw.strides[: raw.ndim]) if raw.strides else contiguous(shape),
+            dtypes.require(name, dtype if raw.lanes == 1 else f"{dtype}x{raw.lanes}"),
+            raw.device_id if on_gpu else HOST,
+            not flags & _READ_ONLY,
+            driver.LEGACY_STREAM if on_gpu else None,
+        )

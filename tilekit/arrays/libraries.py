@@ -1,0 +1,48 @@
+"""Finds the adapter for an array, and makes the checks that hold for every library."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..errors import ArgumentError
+from .cuda_interface import CudaInterface
+from .cupy_arrays import CuPy
+from .dlpack import DLPack
+from .numpy_arrays import NUMPY
+from .spec import Specs
+from .torch_tensors import Torch
+from .view import View, contiguous, needs_copy
+
+LIBRARIES = (NUMPY, Torch(), Specs(), CuPy(), CudaInterface(), DLPack())
+"""The first that owns an array describes it."""
+
+
+def describe(name: str, array: Any) -> View | None:
+    """None if the object is no array."""
+    if isinstance(array, View):
+        return replace(array, name=name)
+    for library in LIBRARIES:
+        if library.owns(array):
+            return _normalized(library.describe(name, array))
+    return None
+
+
+def require(name: str, array: Any) -> View:
+    if (view := describe(name, array)) is None:
+        raise ArgumentError(
+            f"Argument `{name}` is a {type(array).__name__}, not an array. Pass a NumPy, torch,"
+            " CuPy or Numba array, such as np.asarray(...)."
+        )
+    return view
+
+
+def _normalized(view: View) -> View:
+    if 0 in view.shape:  # libraries disagree about what an empty array's address and strides are
+        view.address, view.strides = 0, contiguous(view.shape)
+    if view.strides and min(view.strides) < 0:
+        pairs = list(zip(view.shape, view.strides, strict=True))
+        if any(stride < 0 and extent > 1 for extent, stride in pairs):
+            raise needs_copy(view.name, f"has negative strides {view.strides}")
+        view.strides = tuple(abs(stride) for _, stride in pairs)
+    if view.address % view.itemsize:
+        raise needs_copy(view.name, f"is not aligned to its {view.itemsize}-byte elements")
+    return view

@@ -1,0 +1,56 @@
+"""ArraySpec: an array without storage."""
+
+import math
+import operator
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from ..errors import ArgumentError
+from . import dtypes
+from .view import NOWHERE, Library, View, contiguous
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """An array without storage. Strides count elements; `alignment` counts bytes."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    _: KW_ONLY
+    strides: tuple[int, ...] | None = None
+    alignment: int = 16
+
+    def __post_init__(self) -> None:
+        shape = _sizes("shape", self.shape)
+        strides = contiguous(shape) if self.strides is None else _sizes("strides", self.strides)
+        dtype = dtypes.numpy_dtype(dtypes.require("dtype", self.dtype))
+        if len(strides) != len(shape):
+            raise ArgumentError(f"`strides` {strides} must have one entry per axis of {shape}.")
+        if not isinstance(self.alignment, int) or self.alignment < 1:
+            raise ArgumentError(f"`alignment` is {self.alignment!r}. Pass a positive byte count.")
+        for field, value in (("shape", shape), ("strides", strides), ("dtype", dtype)):
+            object.__setattr__(self, field, value)
+
+
+def _sizes(name: str, sizes: Any) -> tuple[int, ...]:
+    try:
+        result = tuple(map(operator.index, sizes if np.iterable(sizes) else (sizes,)))
+    except TypeError:
+        result = (-1,)
+    if any(size < 0 for size in result):
+        raise ArgumentError(f"`{name}` is {sizes!r}. Pass non-negative integers.")
+    return result
+
+
+class Specs(Library):
+    def owns(self, array: Any) -> bool:
+        return isinstance(array, ArraySpec)
+
+    def describe(self, name: str, array: Any) -> View:
+        dtype, address = (
+            dtypes.require(name, array.dtype),
+            math.lcm(array.alignment, array.dtype.itemsize),
+        )
+        return View(name, self, array, None, address, array.shape, array.strides, dtype, NOWHERE)

@@ -1,0 +1,1 @@
+"""The GPU backend: compiling, streams, packing, the warm path and contexts."""

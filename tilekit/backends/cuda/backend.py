@@ -1,0 +1,118 @@
+"""Compiles for, loads on and launches on the GPU."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+
+from ... import driver
+from ...arrays import HOST
+from ...core import convention, modes
+from ...core.arguments import Arguments, ArrayList
+from ...core.backend import Backend, Launch
+from ...core.specialization import Specialization, Target, totals
+from ...errors import ArgumentError, RecompileError
+from ...support import caller
+from . import cubins, staging, streams, tables
+from .cubins import Cubin
+from .packing import Packed
+
+_UNWATCHED = (
+    "The sanitizer and tracer do not see launches on the GPU. To check GPU data, launch under"
+    ' tilekit.backend("reference").'
+)
+
+
+class CudaBackend(Backend):
+    """With an architecture named, compiling and warming need no GPU."""
+
+    def __init__(self, device: int | None, architecture: str | None) -> None:
+        self._named_device = device
+        self.architecture = architecture or driver.device(self.device).architecture
+        self.target = Target("cuda", self.architecture)
+
+    @cached_property
+    def device(self) -> int:
+        return driver.current_device() if self._named_device is None else self._named_device
+
+    def multiprocessors(self) -> int | None:
+        return driver.device(self.device).multiprocessors if self._is_at_hand() else None
+
+    def compile(self, specialization: Specialization) -> Cubin:
+        return cubins.compile(specialization, self.architecture)
+
+    def warm(self, specialization: Specialization) -> None:
+        cubin = specialization.build(self.target, self.compile)
+        if self._is_at_hand():
+            cubin.load(self.device)
+
+    def launch(self, launch: Launch) -> Cubin:
+        mode = modes.current.get()
+        if (mode.sanitizer or mode.observers) and not modes.forced_backend():
+            caller.warn(_UNWATCHED)
+        arguments, device = launch.arguments, self.device
+        stream = streams.choose(launch.stream, arguments.views, device)
+
+        def submit(placed: Arguments) -> None:
+            with tables.uploader(device, stream) as upload:
+                packed = Packed(cubin, device, placed, launch.starts_early, upload)
+                packed.aim(launch.grid, stream).launch()
+
+        with driver.on_device(device):
+            cubin = self._cubin(launch, stream)
+            outputs = convention.outputs(arguments, cubin.written)
+            if arguments.device == HOST:
+                with staging.copied_to_device(arguments.views, outputs, device, stream) as copies:
+                    submit(arguments.moved(copies, device))
+            else:
+                with streams.ordered(stream, streams.pending(arguments.views, launch.stream)):
+                    submit(arguments)
+        return cubin
+
+    def bind(self, launch: Launch) -> Callable[[], None] | None:
+        """None where a launch has more to do than to submit: copies, lists and other streams."""
+        arguments, views, device = launch.arguments, launch.arguments.views, self.device
+        stream = streams.choose(launch.stream, views, device)
+        with driver.on_device(device):
+            cubin = self._cubin(launch, stream)
+        convention.outputs(arguments, cubin.written)
+        if arguments.device < 0 or any(isinstance(v, ArrayList) for v in arguments.values):
+            return None
+        if any(view.stream and view.stream != (stream or driver.LEGACY_STREAM) for view in views):
+            return None
+        currents = (view.library.current_stream() for view in views)
+        follows = None if launch.stream else next(filter(None, currents), None)
+        current = partial(follows, device) if follows else stream.__int__
+        by_stream: dict[int, Callable[[], None]] = {}
+
+        def bound() -> None:
+            try:
+                submit = by_stream[current()]
+            except KeyError:
+                packed = Packed(cubin, device, arguments, launch.starts_early)
+                submit = by_stream[current()] = packed.aim(launch.grid, current()).launch
+            totals.hits += 1
+            submit()
+
+        return bound
+
+    def _is_at_hand(self) -> bool:
+        return driver.has_device() and driver.device(self.device).architecture == self.architecture
+
+    def _cubin(self, launch: Launch, stream: int) -> Cubin:
+        key, actual = launch.arguments.key, driver.device(self.device).architecture
+        if actual != self.architecture:
+            raise ArgumentError(
+                f"`target` is {self.architecture} and cuda:{self.device} is {actual}. Launch"
+                " without a target, or only warm up under it."
+            )
+
+        def compile_unless_capturing(specialization: Specialization) -> Cubin:
+            if driver.is_capturing(stream):
+                raise RecompileError(
+                    f"Kernel {key.kernel} would compile while its stream is being captured into a"
+                    f" CUDA graph. Call warmup before the capture, for {key}"
+                )
+            return self.compile(specialization)
+
+        cubin = launch.family.code_for(key, self.target, compile_unless_capturing)
+        cubin.load(self.device)
+        return cubin

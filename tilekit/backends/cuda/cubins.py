@@ -1,0 +1,58 @@
+"""A specialization compiled for one architecture, and loaded on its devices."""
+
+from dataclasses import dataclass, field
+
+from tilekit_reference import VERSION
+from tilekit_reference.ir.bytecode import decode
+from tilekit_reference.ir.effects import written_parameters
+
+from ... import driver
+from ...compiler import cache, frontend, tileiras
+from ...core.keys import CacheKey
+from ...core.signature import symbol
+from ...core.specialization import Specialization
+from ...errors import CompilerError
+
+
+@dataclass
+class Cubin:
+    key: CacheKey
+    image: bytes
+    written: frozenset[int]
+    from_cache: bool = False
+    _handles: dict[int, int] = field(default_factory=dict)
+
+    def load(self, device: int) -> int:
+        """The driver's handle."""
+        if device not in self._handles:
+            with driver.on_device(device):
+                self._handles.setdefault(device, driver.load_kernel(self.image, symbol(self.key)))
+        return self._handles[device]
+
+
+def written_by(bytecode: bytes) -> frozenset[int]:
+    return written_parameters(decode(bytecode))
+
+
+def compile(specialization: Specialization, architecture: str) -> Cubin:
+    compiler, key = tileiras.find(), specialization.key
+    compiler.require(architecture)
+    bytecode = specialization.export(compiler.bytecode_version, architecture)
+    decodable = bytecode if compiler.bytecode_version == VERSION else specialization.export()
+    level = frontend.opt_level(key._options, architecture)
+    facts = {
+        "kernel": key.kernel,
+        "architecture": architecture,
+        "opt_level": level,
+        "compiler": compiler.version_text,
+    }
+    try:
+        image, compiled = cache.fetch(
+            bytecode, facts, lambda: compiler.compile(bytecode, architecture, level)
+        )
+    except CompilerError as error:
+        raise CompilerError(
+            f"Compiling kernel {key.kernel} for {architecture} failed.\nkey: {key}\n"
+            f"compiler: {compiler.path} (version {compiler.version})\n{error}"
+        ) from None
+    return Cubin(key, image, written_by(decodable), from_cache=not compiled)

@@ -1,0 +1,49 @@
+"""Which stream a launch goes on, and which others it must be ordered with."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+
+from ... import driver
+from ...arrays import Stream, View
+from ...errors import ArgumentError
+
+
+def _has_stream(view: View) -> bool:
+    return view.device >= 0 and bool(view.stream or view.library.current_stream())
+
+
+def home(view: View) -> int:
+    """The stream on which work on this device array goes by default."""
+    if current := view.library.current_stream():
+        return current(view.device)
+    return view.stream or 0
+
+
+def choose(stream: Stream | None, views: Sequence[View], device: int) -> int:
+    if stream is None:
+        return next(map(home, filter(_has_stream, views)), 0)
+    if stream.device not in (None, device):
+        raise ArgumentError(
+            f"`stream` is on cuda:{stream.device} and the arrays are on cuda:{device}. Pass a"
+            " stream of the arrays' device."
+        )
+    return stream.handle
+
+
+def pending(views: Sequence[View], stream: Stream | None) -> set[int]:
+    """The streams that a launch must wait for. Naming a stream leaves only the declared ones."""
+    if stream is None:
+        return set(map(home, filter(_has_stream, views)))
+    return {view.stream for view in views if view.stream}
+
+
+@contextmanager
+def ordered(stream: int, others: Collection[int]) -> Iterator[None]:
+    """Work inside the block comes after what is on the other streams, and before what follows."""
+    for other in others:
+        driver.order(other, stream)
+    try:
+        yield
+    finally:
+        for other in others:
+            driver.order(stream, other)

@@ -1,0 +1,5 @@
+"""The `tilekit` command."""
+
+from .commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,147 @@
+"""The commands and their options."""
+
+import argparse
+import json
+import os
+import runpy
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import cuda.tile as ct
+
+from ..compiler import cache as jit_cache
+from ..core import modes
+from ..emulation import plain_cutile_on_cpu
+from ..emulation.patches import Patches
+from ..errors import ArgumentError, TilekitError
+from ..serving import bundle, warmup
+from ..support.version import VERSION
+from . import doctor, report
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="tilekit", description="Test and serve cuTile kernels.")
+    parser.add_argument("--version", action="version", version=f"tilekit {VERSION}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    target: dict[str, Any] = {"choices": modes.TARGETS, "metavar": "SM"}
+    directory: dict[str, Any] = {
+        "metavar": "DIR",
+        "help": "the cache (default: the private per-user one)",
+    }
+
+    run = commands.add_parser("run", help="run a cuTile script on the CPU, unchanged")
+    run.add_argument("--sanitize", action="store_true", help="stop at the first finding")
+    run.add_argument("--report", type=Path, metavar="HTML", help="write a page about the launches")
+    run.add_argument("--target", help="refuse what this architecture lacks", **target)
+    run.add_argument("script", type=Path)
+    run.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
+
+    check = commands.add_parser("doctor", help="check the GPU, driver, compiler and cache")
+    check.add_argument("--json", action="store_true")
+
+    cache = commands.add_parser("cache", help="list or clear the persistent cache")
+    cache.add_argument("action", choices=["list", "clear"])
+    cache.add_argument("--dir", type=Path, **directory)
+
+    warm = commands.add_parser("warm", help="compile a manifest into the persistent cache")
+    warm.add_argument("manifest", type=Path)
+    warm.add_argument("--dir", type=Path, **directory)
+    warm.add_argument("--target", action="append", help="repeatable (default: this GPU)", **target)
+
+    pack = commands.add_parser("bundle", help="compile a manifest into one file")
+    pack.add_argument("manifest", type=Path)
+    pack.add_argument("-o", "--output", type=Path, required=True)
+    pack.add_argument("--target", action="append", required=True, help="repeatable", **target)
+    for command in (warm, pack):
+        command.add_argument(
+            "-j", "--jobs", type=int, help="compiles at a time (default: all cores)"
+        )
+    return parser
+
+
+def _run(options: argparse.Namespace) -> int:
+    script, page = options.script, report.Report()
+    if not script.is_file():
+        return _fail(ArgumentError(f"The script {script} does not exist. Pass a Python file."))
+    output = options.report and options.report.absolute()
+    if output and (output.is_dir() or not os.access(output.parent, os.W_OK)):
+        return _fail(ArgumentError(f"--report cannot write {output}. Name a file in a folder."))
+    with Patches() as patches:
+        patches.enter_context(plain_cutile_on_cpu(options.target))
+        patches.enter_context(modes.backend("reference", options.target))
+        patches.attribute(sys, "argv", [str(script), *options.arguments])
+        patches.attribute(sys, "path", [str(script.resolve().parent), *sys.path])
+        if options.sanitize:
+            patches.item(os.environ, "TILEKIT_SANITIZE", "1")
+        if output:
+            patches.callback(page.save, output)
+            patches.enter_context(page.recording(stop_at_finding=options.sanitize))
+        runpy.run_path(str(script.absolute()), run_name="__main__")
+    return int(bool(page.findings))
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    facts = doctor.examine()
+    print(json.dumps(facts, indent=2) if options.json else doctor.describe(facts))
+    return int(
+        not facts["reference_launch"]["ok"]
+        or (facts["gpu"]["usable"] and not facts["gpu_launch"]["ok"])
+    )
+
+
+def _cache(options: argparse.Namespace) -> int:
+    directory = options.dir or jit_cache.default_directory()
+    if options.action == "clear":
+        print(f"Removed {jit_cache.clear(directory)} entries from {directory}")
+        return 0
+    entries = jit_cache.entries(directory)
+    for entry in entries:
+        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
+        print(f"{used}  {entry.size:9}  {entry.architecture:7} {entry.kernel}")
+    print(f"{len(entries)} entries, {sum(entry.size for entry in entries)} bytes, in {directory}")
+    return 0
+
+
+def _warm(options: argparse.Namespace) -> int:
+    directory = jit_cache.enable(options.dir) if options.dir else jit_cache.enable_default()
+    if not os.access(directory, os.W_OK):
+        raise ArgumentError(f"--dir {directory} is not writable. Choose another directory.")
+    failed = False
+    for target in options.target or [None]:
+        with modes.backend("cuda", target):
+            result = warmup.warmup_manifest(options.manifest, workers=options.jobs)
+        print(result)
+        failed |= bool(result.failures)
+    return int(failed)
+
+
+def _bundle(options: argparse.Namespace) -> int:
+    print(
+        bundle.export_bundle(options.manifest, options.output, options.target, workers=options.jobs)
+    )
+    print(f"Wrote {options.output}")
+    return 0
+
+
+def _fail(error: Exception) -> int:
+    print(f"tilekit: {error}", file=sys.stderr)
+    return 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    if options.command == "run":  # a script's errors keep their tracebacks
+        return _run(options)
+    command = {"doctor": _doctor, "cache": _cache, "warm": _warm, "bundle": _bundle}[
+        options.command
+    ]
+    with Patches() as patches:
+        # A manifest names modules of the project that the user is in.
+        patches.attribute(sys, "path", [*sys.path, os.getcwd()])
+        try:
+            return command(options)
+        except (TilekitError, ct.TileError, OSError) as error:
+            return _fail(error)

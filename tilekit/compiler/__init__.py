@@ -1,0 +1,1 @@
+"""From a Python function to bytecode, and from bytecode to a cubin."""

@@ -1,0 +1,155 @@
+"""Finds NVIDIA's Tile IR compiler, asks what it supports, and runs it."""
+
+import importlib.util
+import os
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..errors import CompilerError
+from . import frontend
+
+_INSTALL = "Install it with `pip install 'cuda-tile[tileiras]'`, or set CUTILE_TILEIRAS_PATH."
+_COMPILE_SECONDS, _QUESTION_SECONDS = 600.0, 30.0
+_STANDARD_ROOT = Path("/usr/local")
+_found: dict[tuple[Path, int], "Compiler"] = {}
+_finding = threading.Lock()
+
+
+def _release(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", text)[:2]))
+
+
+def _candidates() -> Iterator[tuple[str, str | None]]:
+    """Where to look, in order: a description, and the directory to search (None for PATH)."""
+    if toolkit := os.environ.get("CUDA_TOOLKIT_PATH"):
+        yield "CUDA_TOOLKIT_PATH", os.path.join(toolkit, "bin")
+    if nvidia := importlib.util.find_spec("nvidia"):
+        for root in nvidia.submodule_search_locations or ():
+            yield "pip package", os.path.join(root, "cu13", "bin")
+    versioned = sorted(map(str, _STANDARD_ROOT.glob("cuda-*")), key=_release, reverse=True)
+    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), str(_STANDARD_ROOT / "cuda")]
+    for home in filter(None, [*homes, *versioned, "/opt/cuda"]):
+        yield "CUDA directory", os.path.join(home, "bin")
+    yield "PATH", None
+
+
+def locate() -> tuple[Path, str]:
+    """The compiler's path, and where it was found."""
+    if chosen := os.environ.get("CUTILE_TILEIRAS_PATH"):
+        if not (os.path.isfile(chosen) and os.access(chosen, os.X_OK)):
+            raise CompilerError(
+                f"CUTILE_TILEIRAS_PATH is {chosen}, which is no executable file. Point it at"
+                " tileiras, or unset it."
+            )
+        return Path(chosen).absolute(), "CUTILE_TILEIRAS_PATH"
+    for origin, directory in _candidates():
+        if found := shutil.which("tileiras", path=directory):
+            return Path(found).absolute(), origin
+    raise CompilerError(
+        "The GPU compiler tileiras was not found in $CUDA_TOOLKIT_PATH/bin, the pip package, the"
+        f" standard CUDA directories or PATH. {_INSTALL}"
+    )
+
+
+def find() -> "Compiler":
+    path, _ = locate()
+    with _finding:
+        identity = path, path.stat().st_mtime_ns
+        if identity not in _found:
+            _found[identity] = Compiler(path)
+        return _found[identity]
+
+
+def _timeout() -> float:
+    from_environment = os.environ.get("CUDA_TILE_COMPILER_TIMEOUT_SEC")
+    return frontend.compiler_timeout() or float(from_environment or _COMPILE_SECONDS)
+
+
+class Compiler:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.version_text, usage = self._ask("--version"), self._ask("--help")
+        version = re.search(r".*(?:V|release )(\d+\.\d+[.\d]*)", self.version_text)
+        self.version = version[1] if version else "unknown"
+        self.architectures = list(dict.fromkeys(re.findall(r"\bsm_\d+\b", usage)))
+        known = frontend.BYTECODE_VERSIONS
+        # A release accepts bytecode up to its own version.
+        accepted = [v for v in known if not version or _release(v) <= _release(self.version)]
+        self.bytecode_version = (accepted or known[:1])[-1]
+
+    def _ask(self, flag: str) -> str:
+        """No answer is not an error yet: a compile will show what is wrong."""
+        try:
+            return self._run([flag], min(_timeout(), _QUESTION_SECONDS))
+        except CompilerError:
+            return ""
+
+    def require(self, architecture: str) -> None:
+        name = f"tileiras {self.version} at {self.path}"
+        if self.architectures and architecture not in self.architectures:
+            raise CompilerError(
+                f"{name} cannot compile for {architecture}. It supports"
+                f" {', '.join(self.architectures)}. Get a newer CUDA toolkit. {_INSTALL}"
+            )
+        oldest = "13.3" if architecture == "sm_90" else "13.2"
+        if self.version != "unknown" and _release(self.version) < _release(oldest):
+            raise CompilerError(f"{name} is too old: {architecture} needs {oldest}. {_INSTALL}")
+
+    def compile(self, bytecode: bytes, architecture: str, opt_level: int) -> bytes:
+        with tempfile.TemporaryDirectory(prefix="tilekit-") as directory:
+            source, cubin = Path(directory, "kernel.bc"), Path(directory, "kernel.cubin")
+            source.write_bytes(bytecode)
+            flags = ["--gpu-name", architecture, f"-O{opt_level}", "--lineinfo"]
+            self._run([str(source), "-o", str(cubin), *flags], _timeout())
+            code = cubin.read_bytes() if cubin.exists() else b""
+        if not code.startswith(b"\x7fELF"):
+            raise CompilerError("tileiras reported success and wrote no cubin.")
+        return code
+
+    def _run(self, arguments: list[str], timeout: float) -> str:
+        # These would point tileiras at another toolkit's ptxas and libnvvm.
+        environment = {k: v for k, v in os.environ.items() if k not in ("CUDA_HOME", "CUDA_PATH")}
+        try:
+            process = subprocess.Popen(
+                [self.path, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env=environment,
+                errors="replace",
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise CompilerError(f"tileiras could not start: {error}") from None
+        try:
+            output, errors = process.communicate(timeout=timeout)
+        except BaseException as interruption:
+            _kill_with_children(process)
+            errors = process.communicate()[1]
+            if not isinstance(interruption, subprocess.TimeoutExpired):
+                raise
+            raise CompilerError(
+                f"tileiras timed out after {timeout:g} s. Use smaller tiles, or raise the limit"
+                f" with ct.compiler_timeout.\nstderr: {errors}"
+            ) from None
+        if (status := process.returncode) < 0:
+            name = signal.Signals(-status).name
+            raise CompilerError(
+                f"tileiras was killed by signal {-status} ({name}).\nstderr: {errors}"
+            )
+        if status:
+            raise CompilerError(f"tileiras exited with status {status}.\nstderr: {errors}")
+        return output
+
+
+def _kill_with_children(process: "subprocess.Popen[str]") -> None:
+    try:
+        os.killpg(process.pid, signal.SIGKILL)
+    except (AttributeError, OSError):  # Windows, or it has just ended
+        process.kill()

@@ -1,0 +1,42 @@
+"""What a backend is asked to do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..arrays import Stream
+from .arguments import Arguments
+from .specialization import Code, Family, Specialization, Target
+
+Grid = tuple[int, int, int]
+
+
+class Launch(NamedTuple):
+    family: Family
+    grid: Grid
+    stream: Stream | None
+    arguments: Arguments
+    starts_early: bool
+    """Programmatic dependent launch."""
+
+
+class Backend(ABC):
+    target: Target
+
+    @abstractmethod
+    def compile(self, specialization: Specialization) -> Code: ...
+
+    @abstractmethod
+    def launch(self, launch: Launch) -> Code:
+        """Returns the code that ran."""
+
+    @abstractmethod
+    def bind(self, launch: Launch) -> Callable[[], None] | None:
+        """Compiles, and gives a faster way to repeat the launch if there is one."""
+
+    def multiprocessors(self) -> int | None:
+        """None where the target is not a GPU at hand."""
+        return None
+
+    def warm(self, specialization: Specialization) -> None:
+        specialization.build(self.target, self.compile)

@@ -1,0 +1,152 @@
+"""The compiled forms of a kernel, each made once."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Protocol
+from weakref import WeakValueDictionary
+
+import cuda.tile as ct
+
+from tilekit_reference import VERSION
+
+from ..compiler import frontend
+from ..errors import RecompileError
+from ..support import caller
+from . import modes
+from .keys import ArrayKey, CacheKey, ScalarKey
+from .parameters import Parameters
+from .signature import signature, with_scalar_hints
+
+
+@dataclass
+class Counters:
+    compiles: int = 0
+    """Specializations built, for either backend."""
+    hits: int = 0
+    """Launches that found their specialization in memory."""
+    cache_hits: int = 0
+    """Specializations read from the persistent cache."""
+    compile_seconds: float = 0.0
+
+
+totals = Counters()
+_counting = threading.Lock()
+
+
+def counters() -> Counters:
+    """A snapshot of this process's totals."""
+    return replace(totals)
+
+
+class Target(NamedTuple):
+    """What code is compiled for. The reference backend needs no architecture."""
+
+    backend: str
+    architecture: str | None
+
+
+class Code(Protocol):
+    """A specialization in the form that one backend runs."""
+
+    key: CacheKey
+    written: frozenset[int]
+    """Positions, among the flat parameters, of the pointers that may be written."""
+    from_cache: bool
+
+
+Compile = Callable[["Specialization"], Code]
+
+
+class Specialization:
+    def __init__(self, family: "Family", key: CacheKey) -> None:
+        self.family, self.key = family, key
+        self.built: dict[Target, Any] = {}
+        self._locks: dict[Target, threading.Lock] = {}
+
+    def export(
+        self, version: str = VERSION, architecture: str | None = None, with_lines: bool = True
+    ) -> bytes:
+        function, key = self.family.function, self.key
+        leaves = [leaf for _, leaf in key._leaves]
+
+        def run(entry: Callable[..., Any]) -> bytes:
+            bytecode = frontend.export(
+                entry, key._options, signature(key), version, architecture, with_lines
+            )
+            has_rank_zero = any(isinstance(leaf, ArrayKey) and not leaf.shape for leaf in leaves)
+            if has_rank_zero and version == VERSION:
+                from tilekit_reference.ir.bytecode.rank_zero import mend_rank_zero
+
+                return mend_rank_zero(bytecode)
+            return bytecode
+
+        if any(isinstance(leaf, ScalarKey) and leaf.divisor > 1 for leaf in leaves):
+            try:
+                return run(with_scalar_hints(function, self.family.parameters, key))
+            except ct.TileError:
+                pass  # the kernel alone gives the same error without the wrapper's frame
+        return run(function)
+
+    def build(self, target: Target, compile: Compile) -> Any:
+        with self._locks.setdefault(target, threading.Lock()):
+            if target not in self.built:
+                started, code = time.perf_counter(), compile(self)
+                with _counting:
+                    totals.cache_hits += code.from_cache
+                    if not code.from_cache:
+                        totals.compiles += 1
+                        totals.compile_seconds += time.perf_counter() - started
+                self.install(target, code)
+        return self.built[target]
+
+    def install(self, target: Target, code: Code) -> None:
+        self.built.setdefault(target, code)
+        self.family.ready[self.key] = self
+
+
+class Family:
+    """One function's specializations, whatever their compile options."""
+
+    living: ClassVar["WeakValueDictionary[int, Family]"] = WeakValueDictionary()
+
+    def __init__(self, function: Callable[..., Any], parameters: Parameters) -> None:
+        self.function, self.parameters = function, parameters
+        self.ready: dict[CacheKey, Specialization] = {}
+        self._known: dict[CacheKey, Specialization] = {}
+        self.living[id(self)] = self
+
+    def get(self, key: CacheKey) -> Specialization:
+        return self._known.get(key) or self._known.setdefault(key, Specialization(self, key))
+
+    def code_for(self, key: CacheKey, target: Target, compile: Compile) -> Any:
+        """The code that a launch runs. It is compiled now if that is allowed."""
+        found = self.ready.get(key)
+        if found is None or target not in found.built:
+            found = self._while_frozen(key, target) if modes.freezes else None
+        if found is None:
+            return self.get(key).build(target, compile)
+        totals.hits += 1
+        return found.built[target]
+
+    def _while_frozen(self, key: CacheKey, target: Target) -> Specialization | None:
+        def distance(candidate: Specialization) -> int:
+            return len(candidate.key.diff(key).splitlines())
+
+        warm = sorted((s for s in list(self.ready.values()) if target in s.built), key=distance)
+        for candidate in warm:
+            if candidate.key._admits(key):
+                return candidate
+        message = (
+            f"Kernel {key.kernel} would compile for the {target.backend} backend while frozen.\n"
+        )
+        if warm:
+            message += f"From the nearest warm key:\n{warm[0].key.diff(key)}\n"
+        else:
+            message += "It has no warm specialization there.\n"
+        message += f"Warm this key before freezing: {key}"
+        if modes.freezes[-1:] != [True]:
+            raise RecompileError(message)
+        caller.warn(message, every_time=True)
+        return None

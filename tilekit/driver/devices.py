@@ -1,0 +1,80 @@
+"""Devices, their contexts, and the kernels loaded on them."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_int
+from functools import cache
+from typing import NamedTuple
+
+from ..errors import GpuError
+from .libcuda import call, get, library
+from .streams import outside_capture
+
+_MAJOR, _MINOR, _MULTIPROCESSORS = 75, 76, 16
+_POINTER_DEVICE = 9
+
+
+class Device(NamedTuple):
+    name: str
+    architecture: str
+    multiprocessors: int
+
+    @property
+    def is_hopper_or_newer(self) -> bool:
+        return not self.architecture.startswith("sm_8")
+
+
+@cache
+def device(number: int) -> Device:
+    if not 0 <= number < (count := get("cuDeviceGetCount")):
+        raise GpuError(f"`device` is {number}, and this process sees {count} GPU(s). Choose one.")
+    name = ctypes.create_string_buffer(256)
+    call("cuDeviceGetName", name, len(name), number)
+    major, minor, multiprocessors = (
+        get("cuDeviceGetAttribute", attribute, number)
+        for attribute in (_MAJOR, _MINOR, _MULTIPROCESSORS)
+    )
+    if major < 8:
+        raise GpuError(f"{name.value.decode()} is sm_{major}{minor}. cuTile needs sm_80 or newer.")
+    return Device(name.value.decode(), f"sm_{major}{minor}", multiprocessors)
+
+
+def device_of(address: int) -> int:
+    return get("cuPointerGetAttribute", _POINTER_DEVICE, address)
+
+
+def _context_device() -> int | None:
+    number = c_int()
+    return None if library().cuCtxGetDevice(byref(number)) else number.value
+
+
+def current_device() -> int:
+    return _context_device() or 0
+
+
+@cache
+def _primary_context(number: int) -> int:
+    return get("cuDevicePrimaryCtxRetain", number)
+
+
+@contextmanager
+def on_device(number: int) -> Iterator[None]:
+    """Borrows the thread's context if it is on the device, and else the device's primary one."""
+    if _context_device() == number:
+        yield
+        return
+    call("cuCtxPushCurrent_v2", _primary_context(number))
+    try:
+        yield
+    finally:
+        get("cuCtxPopCurrent_v2")
+
+
+def load_kernel(cubin: bytes, symbol: str) -> int:
+    """A handle that launches in any context. It is loaded into the current one now."""
+    with outside_capture():
+        module = get("cuLibraryLoadData", cubin, None, None, 0, None, None, 0)
+        kernel = get("cuLibraryGetKernel", module, symbol.encode())
+        get("cuKernelGetFunction", kernel)
+    return kernel

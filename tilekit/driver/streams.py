@@ -1,0 +1,55 @@
+"""Streams, events and graph capture."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_int
+
+from .libcuda import call, check, get, library
+
+LEGACY_STREAM = 1
+_NOT_READY = 600
+_CAPTURE_RELAXED = 2
+_EVENT_WITHOUT_TIMING = 2
+
+
+def is_capturing(stream: int) -> bool:
+    # The legacy stream is never captured, and may not even be asked while another stream is.
+    if stream <= LEGACY_STREAM:
+        return False
+    status = c_int()
+    call("cuStreamIsCapturing", stream, byref(status))
+    return bool(status.value)
+
+
+@contextmanager
+def outside_capture() -> Iterator[None]:
+    """Allows calls that a graph capture in progress would otherwise forbid."""
+    mode = c_int(_CAPTURE_RELAXED)
+    call("cuThreadExchangeStreamCaptureMode", byref(mode))
+    try:
+        yield
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", byref(mode))
+
+
+def record_event(stream: int) -> int:
+    event = get("cuEventCreate", _EVENT_WITHOUT_TIMING)
+    call("cuEventRecord", event, stream)
+    return event
+
+
+def has_happened(event: int) -> bool:
+    status = library().cuEventQuery(event)
+    check("cuEventQuery", 0 if status == _NOT_READY else status)
+    return not status
+
+
+def order(earlier: int, later: int) -> None:
+    """Makes future work on `later` wait for the work already on `earlier`."""
+    if (earlier or LEGACY_STREAM) == (later or LEGACY_STREAM):
+        return
+    # A graph cannot wait for work outside it, nor the other way round.
+    if is_capturing(earlier) == is_capturing(later):
+        event = record_event(earlier)
+        call("cuStreamWaitEvent", later, event, 0)
+        call("cuEventDestroy_v2", event)

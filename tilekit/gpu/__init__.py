@@ -1,1 +1,0 @@
-"""The GPU backend: tileiras, the CUDA driver, streams and launches."""

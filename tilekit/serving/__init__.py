@@ -1,0 +1,1 @@
+"""Warm-up, manifests, bundles and torch ops."""

@@ -1,0 +1,120 @@
+"""Warms many specializations at once, from calls or from a manifest."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextvars import copy_context
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn
+
+from .. import backends, driver
+from ..arrays import NOWHERE
+from ..core.keys import CacheKey
+from ..core.specialization import Family
+from ..errors import ArgumentError, TilekitError
+from ..kernel import Launcher
+from ..support.progress import Progress
+from . import manifest
+
+Job = tuple[str, Callable[[], CacheKey]]
+
+
+@dataclass(frozen=True)
+class WarmupResult:
+    kernel: str
+    key: CacheKey | None
+    seconds: float
+    error: Exception | None
+
+
+@dataclass(frozen=True)
+class WarmupReport:
+    results: list[WarmupResult]
+    """One for each request, in order."""
+
+    @property
+    def failures(self) -> list[WarmupResult]:
+        return [result for result in self.results if result.error]
+
+    def check(self) -> "WarmupReport":
+        """Raises if any warm-up failed."""
+        if failures := self.failures:
+            raise TilekitError(str(WarmupReport(failures))) from failures[0].error
+        return self
+
+    def __str__(self) -> str:
+        lines = [
+            f"{result.seconds:7.2f} s  "
+            + (f"{result.kernel} FAILED: {result.error}" if result.error else str(result.key))
+            for result in self.results
+        ]
+        failed = len(self.failures)
+        return "\n".join([*lines, f"{len(self.results) - failed} warm, {failed} failed"])
+
+
+def warmup_many(calls: Iterable[Sequence[Any]], *, workers: int | None = None) -> WarmupReport:
+    """Warms each `(kernel[grid], args)` or `(kernel[grid], args, kwargs)`, in parallel."""
+    jobs: list[Job] = []
+    for position, call in enumerate(calls):
+        if not (
+            isinstance(call, Sequence) and len(call) in (2, 3) and isinstance(call[0], Launcher)
+        ):
+            raise ArgumentError(f"`calls[{position}]` is {call!r}. Pass (kernel[grid], args).")
+        launcher, args, kwargs = call[0], call[1], call[2] if len(call) == 3 else {}
+        name = launcher._kernel._family.parameters.kernel
+        jobs.append((name, partial(launcher.warmup, *args, **kwargs)))
+    return run(jobs, workers)
+
+
+def warmup_manifest(path: str | os.PathLike[str], *, workers: int | None = None) -> WarmupReport:
+    """Warms every key of a manifest. It imports the modules that the manifest names."""
+
+    def job(entry: manifest.Entry) -> Callable[[], CacheKey]:
+        # Names are resolved in this thread: it may hold the import lock of a kernel's module.
+        try:
+            return partial(warm_all, entry.families(), entry.key())
+        except Exception as error:
+            return partial(_raise, error)
+
+    return run([(entry.name, job(entry)) for entry in manifest.read(path)], workers)
+
+
+def warm_all(families: Sequence[Family], key: CacheKey, device: int = NOWHERE) -> CacheKey:
+    for family in families:
+        for backend in backends.resolve_for_warmup(device):
+            backend.warm(family.get(key))
+    return key
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
+def run(jobs: Sequence[Job], workers: int | None = None) -> WarmupReport:
+    if workers is not None and (type(workers) is not int or workers < 1):
+        raise ArgumentError(f"`workers` is {workers!r}. Pass a positive int, or None.")
+    # A new thread has no CUDA context, and would warm device 0.
+    context = driver.get("cuCtxGetCurrent") if driver.has_device() else None
+
+    def attempt(name: str, job: Callable[[], CacheKey]) -> WarmupResult:
+        started, key, error = time.perf_counter(), None, None
+        try:
+            if context:
+                driver.call("cuCtxSetCurrent", context)
+            key = job()
+        except Exception as failure:
+            error = failure
+        return WarmupResult(name, key, time.perf_counter() - started, error)
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    pool = ThreadPoolExecutor(workers or cores)
+    try:
+        with Progress("warming", len(jobs), "specializations") as progress:
+            futures = [pool.submit(copy_context().run, partial(attempt, *job)) for job in jobs]
+            for _ in as_completed(futures):
+                progress.advance(1)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return WarmupReport([future.result() for future in futures])

@@ -1,0 +1,1 @@
+"""Stored files, progress and warnings: what every layer may use."""
