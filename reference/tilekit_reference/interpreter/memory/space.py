@@ -26,6 +26,8 @@ class Buffer:
         self.itemsize = itemsize = array.itemsize
         self.strides = tuple(strides or (stride // itemsize for stride in array.strides))
         self.address, self.is_table = 0, False
+        self.is_constant = False
+        """Whether no store of the launch can reach it. A read-only view may alias an output."""
         bits = array.view(UNSIGNED[itemsize])
         self.flat = bits.reshape(-1) if array.flags.c_contiguous else self._spanned(bits)
         self.span = len(self.flat)
@@ -120,7 +122,7 @@ class Memory:
         """Marks the buffers that cannot change, so that loads from them need no copy."""
         for buffer in self.buffers[1:] if len(written) <= _FEW else ():
             if not any(np.may_share_memory(buffer.flat, other.flat) for other in written):
-                buffer.flat.flags.writeable = False
+                buffer.is_constant, buffer.flat.flags.writeable = True, False
 
     def owner(self, address: int) -> Buffer:
         number = address >> RANGE_BITS

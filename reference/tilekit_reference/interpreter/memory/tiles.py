@@ -81,7 +81,8 @@ class Tiles(Footprint):
             _, windows, starts = pieces[0]
             tile = windows[selection := _as_slice(starts)]
             # A view must not change under a later store, nor slow down what is done with it.
-            may_stay = not windows.flags.writeable and tile.strides[-1] == tile.itemsize
+            buffer = self.memory.owner(lowest(self.base))
+            may_stay = buffer.is_constant and tile.strides[-1] == tile.itemsize
             if type(selection) is slice and not may_stay:
                 tile = tile.copy()
         else:
