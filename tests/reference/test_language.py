@@ -428,3 +428,52 @@ def test_divergent_control_flow():
     out = np.full(60, -1, np.int32)
     collatz[10, 3, 2](out)
     assert out.tolist() == [-1] + [steps(n) for n in range(1, 60)]
+
+
+@pytest.mark.parametrize(("mode", "value"), [("POS_INF", np.inf), ("NEG_INF", -np.inf)])
+def test_infinite_padding_needs_a_type_with_an_infinity(mode, value, tilekit_backend):
+    kernel = kernel_from(
+        "def kernel(x, out):\n"
+        f"    tile = ct.load(x, (0,), (16,), padding_mode=ct.PaddingMode.{mode})\n"
+        "    ct.store(out, (0,), tile.astype(ct.float32))\n"
+    )
+    kernel[1](np.ones(13, float8_e5m2), out := np.zeros(16, np.float32))
+    assert out.tolist() == [1] * 13 + [value] * 3
+    with pytest.raises(tilekit.TilekitError, match=r"(?s)f8E4M3FN has no \w+_inf.*line 4"):
+        kernel[1](np.ones(13, float8_e4m3fn), out)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "top", "sign"),
+    [
+        (np.int32, 30, 1),
+        (np.int64, 40, 1),
+        (np.int64, 60, 1),
+        (np.int64, 62, -1),
+        (np.uint64, 63, 1),
+    ],
+)
+def test_wide_integers_round_once(dtype, top, sign, tilekit_backend):
+    @tile_kernel
+    def convert(x, out):
+        ct.store(out, (0,), ct.load(x, (0,), (4,)).astype(out.dtype))
+
+    step = 2 ** (top - 7)
+    offsets = [step // 2 - 1, step // 2, step // 2 + 1, 3 * step // 2 - 1]
+    convert[1](
+        np.array([sign * (2**top + o) for o in offsets], dtype), out := np.zeros(4, bfloat16)
+    )
+    assert [int(float(x)) for x in out] == [sign * (2**top + o) for o in (0, 0, step, step)]
+
+
+def test_a_tile_from_a_read_only_view_of_an_output_keeps_its_values(tilekit_backend):
+    @tile_kernel
+    def swap(source, target, old):
+        tile = ct.load(source, (0,), (16,))
+        ct.store(target, (0,), ct.zeros((16,), ct.int32))
+        ct.store(old, (0,), tile)
+
+    target, old = np.ones(16, np.int32), np.zeros(16, np.int32)
+    (source := target.view()).flags.writeable = False
+    swap[1](source, target, old)
+    assert old.all() and not target.any()

@@ -30,11 +30,16 @@ def _type_problems(op: Op) -> Iterator[str]:
         elif isinstance(type, TileView):
             if not type.tile:
                 yield "A 0-d array has no tile views. Use ct.gather, ct.scatter or ct.atomic_add"
-            if type.padding not in (None, "zero") and not type.tensor.element.format:
-                yield (
-                    f"Padding with {type.padding} needs a floating-point array, not"
-                    f" {type.tensor.element}. Use PaddingMode.ZERO"
-                )
+            if not _can_pad(type.tensor.element, type.padding):
+                yield f"{type.tensor.element} has no {type.padding} to pad with. Use PaddingMode.ZERO"
+
+
+def _can_pad(element: e.Element, padding: str | None) -> bool:
+    if padding in (None, "zero") or (format := element.format) is None:
+        return padding in (None, "zero")
+    if padding == "neg_zero":
+        return element is not e.E8M0
+    return format.specials == "ieee" or format.specials == padding
 
 
 def _op_problems(op: Op) -> Iterator[str]:

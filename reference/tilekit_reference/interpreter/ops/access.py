@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ...ir import Op, Tile
-from ...ir.elements import F16, I1, UNSIGNED, Array, Element, unsigned
+from ...ir.elements import E5M2, F16, I1, UNSIGNED, Array, Element, unsigned
 from ...ir.kinds import ATOMICS, LOADS, STORES
 from ..floats import narrow
 from ..group import Group
@@ -53,6 +53,8 @@ def _view_padding(op: Op) -> Array | None:
     if not view or not view.padding:
         return None
     value = np.full(1, _PADDINGS[view.padding])
+    if element is E5M2:  # a conversion would saturate; its bits are the high half of an f16's
+        return (narrow(value, F16) >> 8).astype(np.uint8)[0]
     return unsigned(narrow(value, element) if element.format else value.astype(element.dtype))[0]
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...ir import Op
-from ...ir.elements import F32, F64, I1, TF32, UNSIGNED, Array, Element, unsigned
+from ...ir.elements import F32, F64, I1, I64, TF32, UNSIGNED, Array, Element, unsigned
 from ..floats import narrow, widen
 from .integer import read
 from .table import Execute, expand, pure
@@ -38,8 +38,18 @@ def _float_to_float(op: Op) -> Execute:
 @pure("itof")
 def _integer_to_float(op: Op) -> Execute:
     target, signed = op.type.element, op.attributes["signed"]
+    if op.operands[0].type.element is I64 and target not in (F32, F64):
+        return lambda tile: narrow(_rounded_to_odd(read(tile, signed)), target)
     carrier = np.float32 if target is F32 else np.float64
     return lambda tile: narrow(read(tile, signed).astype(carrier), target)
+
+
+def _rounded_to_odd(integers: Array) -> Array:
+    """As float64. Where low bits cannot be kept, one sticky bit tells the next rounding of them."""
+    low = integers & 0x7FF
+    sticky = integers - low | (low != 0).astype(integers.dtype) << 11
+    plain = integers.astype(np.float64)
+    return np.where(np.abs(plain) < 2.0**53, plain, sticky.astype(np.float64))
 
 
 @pure("ftoi")
