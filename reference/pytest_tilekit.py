@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -36,6 +37,15 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs a usable GPU, and is skipped without one")
     if config.getoption("tilekit_manifest") and getattr(config.option, "numprocesses", None):
         raise pytest.UsageError("--tilekit-manifest sees one process only. Run it without -n.")
+    if path := config.getoption("tilekit_manifest"):
+        from tilekit.errors import ArgumentError
+        from tilekit.serving import manifest
+        from tilekit.support import storage
+
+        try:
+            storage.check_destination(Path(path), manifest.FORMAT)
+        except ArgumentError as error:
+            raise pytest.UsageError(f"--tilekit-manifest: {error}") from None
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import runpy
 import sys
 import time
 from collections.abc import Sequence
@@ -14,12 +13,11 @@ import cuda.tile as ct
 
 from ..compiler import cache as jit_cache
 from ..core import modes
-from ..emulation import plain_cutile_on_cpu
 from ..emulation.patches import Patches
 from ..errors import ArgumentError, TilekitError
 from ..serving import bundle, warmup
 from ..support.version import VERSION
-from . import doctor, report
+from . import doctor, run
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -32,12 +30,7 @@ def _parser() -> argparse.ArgumentParser:
         "help": "the cache (default: the private per-user one)",
     }
 
-    run = commands.add_parser("run", help="run a cuTile script on the CPU, unchanged")
-    run.add_argument("--sanitize", action="store_true", help="stop at the first finding")
-    run.add_argument("--report", type=Path, metavar="HTML", help="write a page about the launches")
-    run.add_argument("--target", help="refuse what this architecture lacks", **target)
-    run.add_argument("script", type=Path)
-    run.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
+    run.add_options(commands.add_parser("run", help="run a cuTile script on the CPU, unchanged"))
 
     check = commands.add_parser("doctor", help="check the GPU, driver, compiler and cache")
     check.add_argument("--json", action="store_true")
@@ -60,27 +53,6 @@ def _parser() -> argparse.ArgumentParser:
             "-j", "--jobs", type=int, help="compiles at a time (default: all cores)"
         )
     return parser
-
-
-def _run(options: argparse.Namespace) -> int:
-    script, page = options.script, report.Report()
-    if not script.is_file():
-        return _fail(ArgumentError(f"The script {script} does not exist. Pass a Python file."))
-    output = options.report and options.report.absolute()
-    if output and (output.is_dir() or not os.access(output.parent, os.W_OK)):
-        return _fail(ArgumentError(f"--report cannot write {output}. Name a file in a folder."))
-    with Patches() as patches:
-        patches.enter_context(plain_cutile_on_cpu(options.target))
-        patches.enter_context(modes.backend("reference", options.target))
-        patches.attribute(sys, "argv", [str(script), *options.arguments])
-        patches.attribute(sys, "path", [str(script.resolve().parent), *sys.path])
-        if options.sanitize:
-            patches.item(os.environ, "TILEKIT_SANITIZE", "1")
-        if output:
-            patches.callback(page.save, output)
-            patches.enter_context(page.recording(stop_at_finding=options.sanitize))
-        runpy.run_path(str(script.absolute()), run_name="__main__")
-    return int(bool(page.findings))
 
 
 def _doctor(options: argparse.Namespace) -> int:
@@ -133,8 +105,12 @@ def _fail(error: Exception) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
-    if options.command == "run":  # a script's errors keep their tracebacks
-        return _run(options)
+    if options.command == "run":
+        try:
+            run.check(options)
+        except (TilekitError, OSError) as error:
+            return _fail(error)
+        return run.run(options)  # a script's errors keep their tracebacks
     command = {"doctor": _doctor, "cache": _cache, "warm": _warm, "bundle": _bundle}[
         options.command
     ]

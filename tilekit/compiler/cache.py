@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import stat
 import time
 import warnings
@@ -18,6 +19,8 @@ from ..support import storage
 _MAGIC = b"tilekit cache 1\n"
 _DIGEST_BYTES = 32
 _SUFFIX = ".tkc"
+_ENTRY = r"[0-9a-f]{64}\.tkc"
+_LEFTOVER = _ENTRY + r"\.(lock|[0-9a-f]{12}\.partial)"
 _DEFAULT_LIMIT = 1 << 30
 _ABANDONED_SECONDS = 3600
 
@@ -80,7 +83,7 @@ def directory() -> Path | None:
 def entries(path: str | os.PathLike[str] | None = None) -> list[Entry]:
     """The intact entries of a cache, by default the enabled one, least recently used first."""
     found = []
-    for file, status in _files(Path(path) if path else _directory, f"*{_SUFFIX}"):
+    for file, status in _files(Path(path) if path else _directory, _ENTRY):
         if stored := _read(file):
             names = stored[0]["kernel"], stored[0]["architecture"]
             found.append(Entry(file, *names, status.st_size, status.st_mtime))
@@ -89,7 +92,9 @@ def entries(path: str | os.PathLike[str] | None = None) -> list[Entry]:
 
 def clear(path: str | os.PathLike[str] | None = None) -> int:
     """Removes a cache's own files and no others. Returns the number of entries removed."""
-    files = [file for file, _ in _files(Path(path) if path else _directory, f"*{_SUFFIX}*")]
+    files = [
+        file for file, _ in _files(Path(path) if path else _directory, f"{_ENTRY}|{_LEFTOVER}")
+    ]
     for file in files:
         file.unlink(missing_ok=True)
     return sum(file.suffix == _SUFFIX for file in files)
@@ -120,9 +125,10 @@ def exposure(directory: Path) -> str | None:
 
 def _files(directory: Path | None, pattern: str) -> list[tuple[Path, os.stat_result]]:
     files = []
-    for file in directory.glob(pattern) if directory else ():
+    for file in directory.glob("*") if directory else ():
         with contextlib.suppress(OSError):  # another process may be evicting
-            files.append((file, file.stat()))
+            if re.fullmatch(pattern, file.name) and file.is_file():
+                files.append((file, file.stat()))
     return sorted(files, key=lambda entry: entry[1].st_mtime_ns)
 
 
@@ -175,12 +181,12 @@ def fetch(
 
 
 def _evict(directory: Path) -> None:
-    files = _files(directory, f"*{_SUFFIX}")
+    files = _files(directory, _ENTRY)
     excess = sum(status.st_size for _, status in files) - _limit
     for file, status in files:
         if excess > 0:
             file.unlink(missing_ok=True)
         excess -= status.st_size
-    for file, status in _files(directory, f"*{_SUFFIX}.*"):  # left by killed processes
+    for file, status in _files(directory, _LEFTOVER):  # left by killed processes
         if status.st_mtime < time.time() - _ABANDONED_SECONDS:
             file.unlink(missing_ok=True)

@@ -23,7 +23,7 @@ from ..errors import ArgumentError, TilekitError
 from ..support import storage
 from . import manifest, warmup
 
-_FORMAT, _VERSION = "tilekit bundle", 1
+FORMAT = storage.Format("tilekit bundle", 1, (".bundle", ".zip"), rb"PK.{28}index\.json")
 _INDEX = "index.json"
 
 
@@ -64,8 +64,8 @@ def export_bundle(
             cubins[digests[target]] = cubin
         rows.append(entry.to_json() | {"source": _fingerprint(specialization), "cubins": digests})
     index = {
-        "format": _FORMAT,
-        "version": _VERSION,
+        "format": FORMAT.name,
+        "version": FORMAT.version,
         "cuda_tile": ct.__version__,
         "targets": targets,
         "entries": rows,
@@ -75,14 +75,14 @@ def export_bundle(
         archive.writestr(_INDEX, json.dumps(index))
         for digest, cubin in cubins.items():
             archive.writestr(f"{digest}.cubin", cubin)
-    storage.save(Path(path), data.getvalue())
+    storage.save(Path(path), data.getvalue(), FORMAT)
     return report
 
 
 def load_bundle(path: str | os.PathLike[str]) -> list[CacheKey]:
     """Makes a bundle's kernels warm, or none of them. A bundle is code: load only your own."""
-    with storage.reading(path, _FORMAT), zipfile.ZipFile(path) as archive:
-        index = storage.versioned(json.loads(archive.read(_INDEX)), path, _FORMAT, _VERSION)
+    with storage.reading(path, FORMAT), zipfile.ZipFile(path) as archive:
+        index = storage.versioned(json.loads(archive.read(_INDEX)), path, FORMAT)
         targets = index["targets"]
         rows = [
             (

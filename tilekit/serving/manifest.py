@@ -18,7 +18,7 @@ from ..errors import ArgumentError, TilekitError
 from ..kernel import TileKernel
 from ..support import storage
 
-_FORMAT, _VERSION = "tilekit manifest", 1
+FORMAT = storage.Format("tilekit manifest", 1, (".json",), rb'\s*\{.*"tilekit manifest"')
 
 
 @dataclass(frozen=True)
@@ -70,14 +70,14 @@ def save_manifest(path: str | os.PathLike[str], kernels: Iterable[TileKernel] | 
 
 def write(path: str | os.PathLike[str], entries: Iterable[Entry]) -> int:
     rows = sorted({json.dumps(entry.to_json()) for entry in entries})
-    head = f'{{"format": "{_FORMAT}", "version": {_VERSION}, "entries": [\n'
-    storage.save(Path(path), (head + ",\n".join(rows) + "\n]}\n").encode())
+    head = f'{{"format": "{FORMAT.name}", "version": {FORMAT.version}, "entries": [\n'
+    storage.save(Path(path), (head + ",\n".join(rows) + "\n]}\n").encode(), FORMAT)
     return len(rows)
 
 
 def read(path: str | os.PathLike[str]) -> list[Entry]:
-    with storage.reading(path, _FORMAT):
-        document = storage.versioned(json.loads(Path(path).read_bytes()), path, _FORMAT, _VERSION)
+    with storage.reading(path, FORMAT):
+        document = storage.versioned(json.loads(Path(path).read_bytes()), path, FORMAT)
         return [Entry(row["kernel"], row["key"]) for row in document["entries"]]
 
 

@@ -2,12 +2,28 @@
 
 import contextlib
 import os
+import re
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..errors import TilekitError
+from ..errors import ArgumentError, TilekitError
+from . import caller
+
+_ENOUGH_TO_RECOGNISE = 1 << 24
+
+
+class Format(NamedTuple):
+    """A kind of file that tilekit saves where its user says."""
+
+    name: str
+    version: int
+    """The newest, which is the one written. Every older one is read."""
+    suffixes: tuple[str, ...]
+    signature: bytes
+    """A pattern that matches the start of such a file."""
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -15,6 +31,8 @@ def write_atomically(path: Path, data: bytes) -> None:
     try:
         with partial.open("xb") as file:
             file.write(data)
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(path, partial)
         partial.replace(path)
     except BaseException:
         with contextlib.suppress(OSError):
@@ -22,33 +40,62 @@ def write_atomically(path: Path, data: bytes) -> None:
         raise
 
 
-def save(path: Path, data: bytes) -> None:
+def _is_foreign(path: Path, format: Format) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(_ENOUGH_TO_RECOGNISE)
+    return bool(start) and not re.match(format.signature, start, re.DOTALL)
+
+
+def check_destination(path: Path, format: Format) -> None:
+    """Refuses a path that is more likely a slip than a choice, such as the user's script."""
+    if path.is_dir() or not path.resolve().parent.is_dir():
+        raise ArgumentError(f"Cannot write {path}. Name a file in a folder that exists.")
+    if path.suffix not in format.suffixes and _is_foreign(path, format):
+        raise ArgumentError(
+            f"{path} exists and is no {format.name}, so it was left alone. Name another file, such"
+            f" as one that ends in {format.suffixes[0]}."
+        )
+
+
+def save(path: Path, data: bytes, format: Format) -> None:
+    """Writes through a symlink, and keeps a copy of any file there that is not tilekit's."""
     try:
-        write_atomically(path, data)
+        check_destination(path, format)
+        if path.exists() and not path.is_file():  # a pipe or a device
+            path.write_bytes(data)
+            return
+        if _is_foreign(target := path.resolve(), format):
+            kept = shutil.copy2(target, f"{target}.{os.urandom(3).hex()}.bak")
+            caller.warn(f"{path} was no {format.name}. What it held is now in {kept}.")
+        write_atomically(target, data)
     except OSError as error:
         raise TilekitError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
 
 
 @contextlib.contextmanager
-def reading(path: object, format: str) -> Iterator[None]:
+def reading(path: object, format: Format) -> Iterator[None]:
     """Explains whatever goes wrong while a stored file is parsed."""
     try:
         yield
     except OSError as error:
-        raise TilekitError(f"Cannot read the {format} {path}: {error}.") from None
+        raise TilekitError(f"Cannot read the {format.name} {path}: {error}.") from None
     except TilekitError:
         raise
     except Exception as error:  # each parser has errors of its own
-        raise TilekitError(f"{path} is no intact {format} ({error!r}). Make it again.") from None
-
-
-def versioned(document: Any, path: object, format: str, version: int) -> Any:
-    if document["format"] != format:
-        raise ValueError(f"its format is {document['format']}")
-    if document["version"] != version:
         raise TilekitError(
-            f"{path} is a {format} of version {document['version']}, and this tilekit reads"
-            f" version {version}. Upgrade tilekit."
+            f"{path} is no intact {format.name} ({error!r}). Make it again."
+        ) from None
+
+
+def versioned(document: Any, path: object, format: Format) -> Any:
+    if document["format"] != format.name:
+        raise ValueError(f"its format is {document['format']}")
+    if document["version"] not in range(1, format.version + 1):
+        raise TilekitError(
+            f"{path} is a {format.name} of version {document['version']}, and this tilekit reads"
+            f" up to version {format.version}. Upgrade tilekit."
         )
     return document
 
@@ -61,7 +108,9 @@ def locked(path: Path) -> Iterator[None]:
             import fcntl
 
             with contextlib.suppress(OSError):
-                fcntl.flock(held.enter_context(path.open("ab")), fcntl.LOCK_EX)
+                fcntl.flock(file := held.enter_context(path.open("ab")), fcntl.LOCK_EX)
+                # Closing would not unlock it while a forked child has the descriptor.
+                held.callback(fcntl.flock, file, fcntl.LOCK_UN)
                 held.callback(_remove, path)
         yield
 

@@ -11,7 +11,7 @@ from ..core.arguments import Arguments, Scalar
 from ..errors import TilekitError
 from ..support import storage
 
-_FORMAT, _VERSION = "tilekit recording", 1
+FORMAT = storage.Format("tilekit recording", 1, (".npz",), rb"PK.*header\.npy")
 
 
 def identity(grid: tuple[int, ...], arguments: Arguments) -> str:
@@ -33,15 +33,20 @@ def save(
     path: Path, identity: str, before: dict[str, np.ndarray], after: dict[str, np.ndarray]
 ) -> None:
     changed = [name for name in after if after[name].tobytes() != before[name].tobytes()]
-    header = {"format": _FORMAT, "version": _VERSION, "inputs": identity, "arrays": changed}
+    header = {
+        "format": FORMAT.name,
+        "version": FORMAT.version,
+        "inputs": identity,
+        "arrays": changed,
+    }
     data = io.BytesIO()
     np.savez_compressed(data, *(_bytes(after[name]) for name in changed), header=json.dumps(header))
-    storage.save(path, data.getvalue())
+    storage.save(path, data.getvalue(), FORMAT)
 
 
 def load(path: Path, identity: str, before: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    with storage.reading(path, _FORMAT), np.load(path) as stored:
-        header = storage.versioned(json.loads(stored["header"].item()), path, _FORMAT, _VERSION)
+    with storage.reading(path, FORMAT), np.load(path) as stored:
+        header = storage.versioned(json.loads(stored["header"].item()), path, FORMAT)
         if header["inputs"] != identity:
             raise TilekitError(
                 f"Recording {path} was made from other arguments. Run the test on a GPU to record"

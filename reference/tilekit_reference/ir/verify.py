@@ -31,7 +31,8 @@ def _type_problems(op: Op) -> Iterator[str]:
             if not type.tile:
                 yield "A 0-d array has no tile views. Use ct.gather, ct.scatter or ct.atomic_add"
             if not _can_pad(type.tensor.element, type.padding):
-                yield f"{type.tensor.element} has no {type.padding} to pad with. Use PaddingMode.ZERO"
+                element = type.tensor.element
+                yield f"{element} has no {type.padding} to pad with. Use PaddingMode.ZERO"
 
 
 def _can_pad(element: e.Element, padding: str | None) -> bool:

@@ -12,6 +12,9 @@ from ...support import storage
 from . import page
 from .survey import Survey
 
+FORMAT = storage.Format(
+    "tilekit report", 1, (".html", ".htm"), rb"<!doctype html>.{0,99}<title>tilekit report<"
+)
 MOST_LAUNCHES = 50
 _MOST_REPEATS = 3
 
@@ -55,5 +58,5 @@ class Report:
 
     def save(self, path: Path) -> None:
         self._settle()
-        storage.save(path, page.render(self.surveys, self.launches).encode())
+        storage.save(path, page.render(self.surveys, self.launches).encode(), FORMAT)
         print(f"tilekit: {len(self.findings)} finding(s); wrote {path}", file=sys.stderr)
