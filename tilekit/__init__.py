@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from . import jit_cache
 from .arrays import ArraySpec
+from .core.freezing import frozen
 from .core.keys import CacheKey
-from .core.modes import backend, frozen, schedule
+from .core.modes import backend, schedule
 from .core.parameters import ConstantGrid
 from .core.specialization import counters
 from .errors import RecompileError, TilekitError

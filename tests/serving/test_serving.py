@@ -74,6 +74,30 @@ def test_frozen_can_warn_each_time():
     ] * 2
 
 
+def test_the_strictest_thread_decides_and_the_innermost_block_within_it():
+    lenient = tilekit.frozen(warn=True)
+    with tilekit.frozen(), ThreadPoolExecutor(1) as pool:
+        pool.submit(lenient.__enter__).result()
+        try:
+            with pytest.raises(RecompileError):
+                new_add()[2](*vectors())
+            with tilekit.frozen(warn=True), pytest.warns(RuntimeWarning):
+                new_add()[2](*vectors())
+        finally:
+            pool.submit(lenient.__exit__, None, None, None).result()
+
+
+def test_a_frozen_launch_searches_for_a_more_general_key_once(monkeypatch):
+    add, (a, b, out) = new_add(), vectors()
+    add[2].warmup(*vectors(33))
+    with tilekit.frozen():
+        add[2](a, b, out)
+        monkeypatch.delattr(tilekit.CacheKey, "diff")
+        monkeypatch.delattr(tilekit.CacheKey, "_admits")
+        add[2](b, a, out := np.zeros_like(a))
+    assert (out == a + b).all()
+
+
 @pytest.mark.parametrize("backend", ["reference", "cuda"])
 def test_one_bad_warmup_does_not_stop_the_others(backend):
     add = new_add()

@@ -1,7 +1,6 @@
 """The `with` blocks and environment variables that change how launches run."""
 
 import os
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -31,9 +30,6 @@ class Modes:
 
 DEFAULT = Modes()
 current = ContextVar("tilekit.modes", default=DEFAULT)
-freezes: list[bool] = []
-"""For each open `frozen` block of any thread: whether it only warns."""
-_freezing = threading.Lock()
 
 
 @contextmanager
@@ -79,15 +75,3 @@ def schedule(seed: int | None) -> AbstractContextManager[None]:
     if seed is not None and (type(seed) is not int or seed < 0):
         raise ArgumentError(f"`seed` is {seed!r}. Pass a non-negative int, or None.")
     return changed(seed=seed)
-
-
-@contextmanager
-def frozen(*, warn: bool = False) -> Iterator[None]:
-    """In every thread, a launch that would compile raises RecompileError, or warns."""
-    with _freezing:
-        freezes.append(warn)
-    try:
-        yield
-    finally:
-        with _freezing:
-            del freezes[len(freezes) - 1 - freezes[::-1].index(warn)]

@@ -14,7 +14,7 @@ from tilekit_reference import VERSION
 from ..compiler import frontend
 from ..errors import RecompileError
 from ..support import caller
-from . import modes
+from . import freezing
 from .keys import ArrayKey, CacheKey, ScalarKey
 from .parameters import Parameters
 from .signature import signature, with_scalar_hints
@@ -115,6 +115,8 @@ class Family:
         self.function, self.parameters = function, parameters
         self.ready: dict[CacheKey, Specialization] = {}
         self._known: dict[CacheKey, Specialization] = {}
+        self._stand_ins: dict[tuple[CacheKey, Target], Specialization] = {}
+        """What serves a cold key while frozen."""
         self.living[id(self)] = self
 
     def get(self, key: CacheKey) -> Specialization:
@@ -124,20 +126,23 @@ class Family:
         """The code that a launch runs. It is compiled now if that is allowed."""
         found = self.ready.get(key)
         if found is None or target not in found.built:
-            found = self._while_frozen(key, target) if modes.freezes else None
+            found = self._while_frozen(key, target) if freezing.blocks else None
         if found is None:
             return self.get(key).build(target, compile)
         totals.hits += 1
         return found.built[target]
 
     def _while_frozen(self, key: CacheKey, target: Target) -> Specialization | None:
+        if stand_in := self._stand_ins.get((key, target)):
+            return stand_in
+
         def distance(candidate: Specialization) -> int:
             return len(candidate.key.diff(key).splitlines())
 
         warm = sorted((s for s in list(self.ready.values()) if target in s.built), key=distance)
         for candidate in warm:
             if candidate.key._admits(key):
-                return candidate
+                return self._stand_ins.setdefault((key, target), candidate)
         message = (
             f"Kernel {key.kernel} would compile for the {target.backend} backend while frozen.\n"
         )
@@ -146,7 +151,7 @@ class Family:
         else:
             message += "It has no warm specialization there.\n"
         message += f"Warm this key before freezing: {key}"
-        if modes.freezes[-1:] != [True]:
+        if not freezing.only_warns():
             raise RecompileError(message)
         caller.warn(message, every_time=True)
         return None

@@ -16,7 +16,7 @@ from typing import Any
 import cuda.tile as ct
 
 from ...arrays import View
-from ...core import modes
+from ...core import freezing, modes
 from ...core.arguments import ALIGNMENT
 from ...core.backend import Launch
 from ...core.parameters import Parameters, Rule
@@ -134,7 +134,7 @@ class Shortcuts:
             "current_stream": library.current_stream(),
             "default": modes.DEFAULT,
             "environment": _ENVIRONMENT.get,
-            "freezes": modes.freezes,
+            "freezes": freezing.blocks,
             "known": {},
             "mode": modes.current.get,
             "older": self.launch,
