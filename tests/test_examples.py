@@ -8,8 +8,8 @@ import softmax
 import tilekit
 import vector_add
 from tilekit import ArraySpec
-from tilekit.moe import MoeInputMode, tiles, warmup_token_counts
-from tilekit.moe.gemm_kernels import grouped_gemm
+from tilekit.moe import MoeInputMode, configs, warmup_token_counts
+from tilekit.moe.kernels.gemm import grouped_gemm
 
 TARGETS = ["sm_80", "sm_90", "sm_100", "sm_120"]
 SCRIPTS = [
@@ -65,15 +65,16 @@ def test_every_moe_tile_configuration_compiles(target):
             warmup_token_counts(512, 2, weights(33, 17), MoeInputMode.ROUTED_ROWS, weighted=False),
         ]
     keys = [result.key for report in reports for result in report.results]
+    fields = "rows", "tiles.columns", "tiles.depth", "tiles.persistent"
     built = {
-        (key.constants["BM"], key.constants["BN"], key.constants["BK"], key.constants["PERSISTENT"])
+        tuple(key.constants[f"config.{field}"] for field in fields)
         for key in keys
         if key in grouped_gemm.specializations
     }
-    hopper = [tiles.HOPPER_GATHERED, tiles.HOPPER_SORTED, {16: tiles.HOPPER_FEW_BLOCKS}]
+    hopper = [configs.HOPPER_GATHERED, configs.HOPPER_SORTED, {16: configs.HOPPER_FEW_BLOCKS}]
     tables = [
-        *(hopper if target == "sm_90" else [tiles.UNTUNED]),
-        dict.fromkeys(tiles.UNTUNED, tiles.RAGGED),
+        *(hopper if target == "sm_90" else [configs.UNTUNED]),
+        dict.fromkeys(configs.UNTUNED, configs.RAGGED),
     ]
     shipped = {
         (rows, t.columns, t.depth, t.persistent) for table in tables for rows, t in table.items()

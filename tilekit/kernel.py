@@ -21,6 +21,8 @@ from .core.specialization import Family
 from .errors import ArgumentError
 
 LARGEST_GRID = 2**24 - 1
+LARGEST_GRID_SIDE = 65535
+"""A GPU's limit along y and z."""
 _MOST_LAUNCHERS = 4096
 _INT = frozenset([int])
 
@@ -73,7 +75,9 @@ class TileKernel:
         """This kernel with other compile options. The two share their specializations."""
         merged = frontend.thaw_options(self._options) | options
         frozen = frontend.freeze_options(self._family.function, merged)
-        return self._variants.setdefault(frozen, TileKernel(self._family, frozen))
+        return self._variants.get(frozen) or self._variants.setdefault(
+            frozen, TileKernel(self._family, frozen)
+        )
 
     def __getitem__(self, config: Any) -> "Launcher":
         plain = type(config) is int or (
@@ -163,6 +167,9 @@ class Launcher:
         if 0 in self._grid:
             return general
         return backends.resolve(arguments.device, self._stream).bind(launch) or general
+
+    def _on(self, stream: Stream | None) -> "Launcher":
+        return Launcher(self._kernel, self._grid, stream, self._starts_early) if stream else self
 
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         return self._describe(self._kernel._family.parameters.bind(self._grid, args, kwargs))

@@ -5,5 +5,3 @@ Nothing is imported here, since a GPU server needs `ir` at most.
 
 VERSION = "13.5"
 """The bytecode version that the interpreter runs."""
-HIDDEN_FILE_PREFIX = "<tilekit "
-"""Frames in files named like this are a caller's scaffolding, which no user should see."""

@@ -6,6 +6,7 @@ import linecache
 import lzma
 from dataclasses import dataclass, field
 
+import cuda.tile as ct
 import numpy as np
 
 import tilekit
@@ -45,6 +46,27 @@ class Case:
         with tilekit.backend(backend):
             kernel_from(self.source)[tuple(self.grid)](*arguments)
         return {number: arrays[number] for number, _, _ in self.outputs}
+
+    def run_under_nvidias_launcher(self):
+        import torch
+
+        def on_gpu(array):
+            dtype = getattr(torch, array.dtype.name)
+            return torch.from_numpy(array.reshape(-1).view(np.uint8)).cuda().view(dtype)
+
+        arrays, arguments = self.arguments()
+        memory = list(map(on_gpu, arrays))
+        views = [
+            tensor.as_strided(
+                view.shape,
+                [stride // view.itemsize for stride in view.strides],
+                (view.ctypes.data - array.ctypes.data) // view.itemsize,
+            )
+            for tensor, array, view in zip(memory, arrays, arguments, strict=False)
+        ]
+        kernel = ct.kernel(kernel_from(self.source).__wrapped__)
+        ct.launch(torch.cuda.current_stream(), tuple(self.grid), kernel, (*views, *self.scalars))
+        return {n: tilekit.to_host(memory[n]).reshape(arrays[n].shape) for n, _, _ in self.outputs}
 
 
 def save(path, gpu, cases):

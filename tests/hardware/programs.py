@@ -132,7 +132,8 @@ class Writer:
 
 
 @st.composite
-def programs(draw):
+def programs(draw, early_return=False):
+    """`early_return` makes sure of one. The scalar is a multiple of 16 half of the time."""
     shape = tuple(draw(st.sampled_from([1, 2, 4, 8, 16])) for _ in range(2))
     extents = [draw(st.integers(1, min(3 * side, 20))) for side in shape]
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
@@ -156,7 +157,19 @@ def programs(draw):
             f"ct.gather({name}s, (rows - 1, columns + n % 2), padding_value=2)",
         ]
         lines.append(f"    {name} = {writer.pick(loads)}")
+    if early_return or draw(st.booleans()):
+        first_load = len(lines) - len(variables)
+        guard = writer.pick(["(i + j + n) % 3 == 0", "i * 16 > n", "j < i"])
+        lines.insert(writer.pick([first_load, len(lines)]), f"    if {guard}:\n        return")
     lines += writer.statements("    ", 2)
+    if draw(st.booleans()):
+        body = [
+            f"    if {writer.condition()}:",
+            "        return x, y",
+            *writer.statements("    ", 1),
+        ]
+        lines = ["def helper(x, y, lanes, i, j, n):", *body, "    return x, y", *lines]
+        lines.append("    x, y = helper(x, y, lanes, i, j, n)")
     result = writer.pick(NUMBERS)
     value = f"{writer.tile(result, 2)}"
     stores = [f"ct.store(out, (i, j), {value})", f"ct.scatter(out, (rows, columns), {value})"]
@@ -169,5 +182,8 @@ def programs(draw):
     ]
     arrays.append(np.ones(VIEWS[views[2]](*extents), numpy_dtype(result)))
     grid = tuple(-(-extent // side) for extent, side in zip(extents, shape, strict=True))
-    source, scalars = "\n".join(lines) + "\n", [draw(st.integers(0, 40))]
+    source, scalars = (
+        "\n".join(lines) + "\n",
+        [draw(st.integers(0, 40) | st.sampled_from([16, 32]))],
+    )
     return Case("program", source, grid, arrays, views, [(2, None, "out")], scalars)

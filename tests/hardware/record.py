@@ -43,7 +43,11 @@ def generate(number):
 def run_both(case):
     try:
         case.recorded = case.run("cuda")
-        return case, differences(case, case.run("reference"), case.recorded)
+        problems = differences(case, case.run("reference"), case.recorded)
+        if case.name.startswith("program"):
+            theirs = case.run_under_nvidias_launcher()
+            problems += [f"ct.launch: {text}" for text in differences(case, case.recorded, theirs)]
+        return case, problems
     except tilekit.TilekitError as error:
         return case, [str(error)]
 

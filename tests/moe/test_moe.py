@@ -17,7 +17,7 @@ from tilekit.moe import (
     warmup_routed_grouped_matmul,
     warmup_token_counts,
 )
-from tilekit.moe.gemm_kernels import grouped_gemm
+from tilekit.moe.kernels.gemm import grouped_gemm
 from tilekit.testing.strategies import moe_routings
 
 TOKEN_ROWS, ROUTED_ROWS = MoeInputMode
@@ -121,10 +121,11 @@ def test_routing_is_a_stable_sort(routing):
     built, flat = MoeRouting(ids, experts), ids.ravel().astype(np.int64)
     if ids.size:
         buckets = np.where((flat >= 0) & (flat < experts), flat, experts)
-        slots, owners = built._slots, built._owners
+        slots, owners, positions = built._tables
+        rows = len(slots) // (len(owners) - 1)
         assert slots[slots >= 0].tolist() == np.argsort(buckets, kind="stable").tolist()
-        assert slots[built._positions].tolist() == list(range(ids.size))
-        assert (owners[built._positions // built._rows] == buckets).all()
+        assert slots[positions].tolist() == list(range(ids.size))
+        assert (owners[positions // rows] == buckets).all()
         assert owners[-1] == (owners[:-1] >= 0).sum()
 
 

@@ -59,7 +59,7 @@ def test_a_hundred_runs_give_the_same_bits():
     assert_rows(expected, x, weights, ids, [0, 999, ids.numel() - 1])
     for _ in range(100):
         routing = MoeRouting(ids, 128)
-        assert torch.equal(routing._slots, first._slots)
+        assert torch.equal(routing._tables[0], first._tables[0])
         assert torch.equal(routed_grouped_matmul(x, weights, routing, TOKEN_ROWS), expected)
 
 

@@ -32,4 +32,6 @@ def test_generated_programs_are_clean_in_any_order(case):
 @pytest.mark.gpu
 @given(programs())
 def test_generated_programs_live(case):
-    assert not differences(case, case.run("reference"), case.run("cuda"))
+    theirs = case.run_under_nvidias_launcher()
+    for backend in ("reference", "cuda"):
+        assert not differences(case, case.run(backend), theirs)

@@ -3,22 +3,54 @@
 import pytest
 
 pytestmark = pytest.mark.usefixtures("project")
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+NO_COMPILER = {"CUTILE_TILEIRAS_PATH": "/missing"}
+LOAD = """
+    import sys, served, tilekit
+    print(len(tilekit.load_bundle(sys.argv[1])), tilekit.counters().compiles)
+    if tilekit.gpu_status():
+        with tilekit.frozen(), tilekit.backend("cuda"):
+            served.call_moe()
+            if served.pick.specializations:
+                served.call_pick()
+"""
 
 
-def test_the_manifest_warms_the_same_calls(python):
+@pytest.mark.parametrize("migrated", [False, True])
+def test_the_manifest_warms_the_same_calls(python, project, migrated, tilekit_backend):
+    if migrated:
+        python("-m", "tilekit", "migrate", "manifest-moe-v1.json")
+        assert "_kernels" not in (project / "manifest-moe-v1.json").read_text()
     script = """
         import served, tilekit
-        with tilekit.backend("reference"):
-            tilekit.warmup_manifest("manifest-moe-v1.json").check()
-            with tilekit.frozen():
-                served.call_pick(), served.call_moe()
+        assert len(tilekit.warmup_manifest("manifest-moe-v1.json").check().results) == 16
+        with tilekit.frozen():
+            served.call_pick(), served.call_moe()
     """
-    assert python(script=script).returncode == 0
+    python(script=script, TILEKIT_BACKEND=tilekit_backend)
 
 
-def test_the_bundle_opens_whole(python):
-    script = """
-        import tilekit
-        print(len(tilekit.load_bundle("bundle-moe-v1.zip")))
-    """
-    assert python(script=script, CUDA_VISIBLE_DEVICES="").stdout == "16\n"
+@pytest.fixture(params=[NO_GPU, pytest.param({}, marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
+def machine(request):
+    return request.param
+
+
+def test_the_miscompiled_kernel_is_rebuilt(python, machine):
+    result = python("script.py", "bundle-moe-v1.zip", script=LOAD, **machine)
+    keys, compiles = map(int, result.stdout.split())
+    assert keys == 16 and compiles >= 1 and "pick" in result.stderr
+
+
+def test_without_a_compiler_the_error_names_the_command_that_migrates(python, machine):
+    load = "script.py", "bundle-moe-v1.zip"
+    refused = python(*load, script=LOAD, check=False, **NO_COMPILER, **machine)
+    assert "run `tilekit migrate bundle-moe-v1.zip`" in refused.stderr
+    python("-m", "tilekit", "migrate", "bundle-moe-v1.zip")
+    assert python(*load, **NO_COMPILER, **machine).stdout == "16 0\n"
+
+
+def test_a_changed_kernel_is_refused_and_not_rebuilt(python, project):
+    source = project / "served.py"
+    source.write_text(source.read_text().replace("+ shift", "- shift"))
+    result = python("script.py", "bundle-moe-v1.zip", script=LOAD, check=False, **NO_GPU)
+    assert "does not match the source of kernel served:pick" in result.stderr

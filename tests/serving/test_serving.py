@@ -1,7 +1,6 @@
 """Warm-up, freezing, manifests, bundles and the commands for them."""
 
 import warnings
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import cuda.tile as ct
@@ -9,9 +8,8 @@ import numpy as np
 import pytest
 
 import tilekit
-from kernels import Affine, Sign, everything, new_add, vectors
-from tilekit import ArraySpec, RecompileError, TilekitError, tile_kernel
-from tilekit.serving import manifest
+from kernels import new_add, vectors
+from tilekit import ArraySpec, RecompileError, TilekitError
 
 both = pytest.mark.usefixtures("tilekit_backend")
 
@@ -112,96 +110,3 @@ def test_one_bad_warmup_does_not_stop_the_others(backend):
         report.check()
     with pytest.raises(TilekitError, match=r"`calls\[0\]`"):
         tilekit.warmup_many([(add, specs())])
-
-
-def test_a_manifest_holds_every_kind_of_key(tmp_path):
-    a, b, _ = vectors(8)
-    tuned = everything.replace_hints(occupancy=ct.ByTarget(sm_90=2))
-    args = (
-        Affine(a, 0.5, 3),
-        (b, (32,)),
-        a,
-        5,
-        True,
-        np.ones((2, 4), "f4"),
-        (8,),
-        Sign.PLUS,
-        ct.float32,
-    )
-    key = tuned[1].warmup(*args)
-    count = tilekit.save_manifest(tmp_path / "m.json", [everything])
-    assert count == len(everything.specializations)
-    assert key in [entry.key() for entry in manifest.read(tmp_path / "m.json")]
-    assert not tilekit.warmup_manifest(tmp_path / "m.json").failures
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        (None, "Cannot read"),
-        ("{", "no intact tilekit manifest"),
-        ("[]", "no intact tilekit manifest"),
-        ('{"format": "tilekit manifest", "version": 2}', "version 2.*Upgrade"),
-    ],
-)
-def test_bad_manifests(tmp_path, text, message):
-    if text:
-        (tmp_path / "m.json").write_text(text)
-    with pytest.raises(TilekitError, match=message):
-        tilekit.warmup_manifest(tmp_path / "m.json")
-
-
-def test_a_kernel_without_a_name_is_found_while_it_lives(tmp_path):
-    @tile_kernel
-    def local(out):
-        ct.store(out, (0,), 1.0)
-
-    local[1](np.zeros(1))
-    tilekit.save_manifest(path := tmp_path / "m.json", [local])
-    assert not tilekit.warmup_manifest(path).failures
-    path.write_text(path.read_text().replace("test_serving:", "gone:"))
-    assert "gone:" in str(tilekit.warmup_manifest(path).failures[0].error)
-
-
-SERVER = """
-    import numpy as np, tilekit, shipped
-    keys = tilekit.load_bundle("kernels.bundle")
-    assert keys == shipped.scale.specializations and len(keys) == 2
-    if tilekit.gpu_status():
-        with tilekit.frozen(), tilekit.backend("cuda"):
-            shipped.scale[2, tilekit.CutileContext()](x := np.ones(32, np.float32), 16)
-        assert (x == 48).all()
-        print("served")
-    assert tilekit.counters().compiles == 0
-"""
-
-
-@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
-def test_a_bundle_made_without_a_gpu_serves_without_a_compiler(project, python, on_gpu):
-    targets = [f"--target={t}" for t in {"sm_80", tilekit.gpu_status().architecture or "sm_90"}]
-    command = "-m", "tilekit", "bundle", "manifest-v1.json", "-o", "kernels.bundle"
-    python(*command, *targets, CUDA_VISIBLE_DEVICES="")
-    hidden = {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
-    output = python(script=SERVER, CUTILE_TILEIRAS_PATH="/missing", **hidden).stdout
-    assert ("served" in output) == on_gpu
-
-
-def test_a_stored_bundle_survives_comments_and_not_a_changed_global(project, python):
-    source = project / "shipped.py"
-    source.write_text("# moved down a line\n" + source.read_text())
-    python(script=SERVER, CUDA_VISIBLE_DEVICES="")
-    source.write_text(source.read_text().replace("GAIN = 3", "GAIN = 40"))
-    errors = python(script=SERVER, check=False, CUDA_VISIBLE_DEVICES="").stderr
-    assert "does not match the source of kernel shipped:scale" in errors
-
-
-def test_damaged_bundles(project):
-    path = project / "kernels.bundle"
-    data = path.read_bytes()
-    with zipfile.ZipFile(path) as archive:
-        inside_a_cubin = archive.infolist()[1].header_offset + 200
-    flipped = data[:inside_a_cubin] + bytes([data[inside_a_cubin] ^ 1]) + data[inside_a_cubin + 1 :]
-    for damaged in (b"", data[: len(data) // 2], flipped):
-        path.write_bytes(damaged)
-        with pytest.raises(TilekitError, match="no intact tilekit bundle"):
-            tilekit.load_bundle(path)

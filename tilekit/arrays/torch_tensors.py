@@ -7,7 +7,7 @@ from typing import Any
 from .. import driver
 from ..errors import ArgumentError
 from . import dtypes
-from .view import HOST, Library, Probes, Stream, View
+from .view import HOST, Library, Probes, Stream, View, contiguous
 
 
 class Torch(Library):
@@ -49,7 +49,7 @@ class Torch(Library):
             return model.array.new_empty(shape, dtype=own_dtype)
 
     def reshape(self, view: View, shape: tuple[int, ...]) -> Any:
-        return view.array.view(shape)
+        return view.array.as_strided(shape, contiguous(shape))
 
 
 def is_tensor(value: Any) -> bool:

@@ -1,7 +1,11 @@
 """The backends, and the one place where a launch's backend is chosen."""
 
+from collections.abc import Callable
+from functools import cache
+
 from .. import driver
 from ..arrays import NOWHERE, Stream
+from ..compiler import frontend
 from ..core import modes
 from ..core.backend import Backend
 from .cuda.backend import CudaBackend
@@ -28,6 +32,11 @@ def _cuda(device: int, stream: Stream | None) -> Backend:
 
 
 def _reference() -> Backend:
-    from .reference import ReferenceBackend  # the interpreter is no part of a GPU server
+    return _reference_class()(modes.current.get().target)
 
-    return ReferenceBackend(modes.current.get().target)
+
+@cache
+def _reference_class() -> Callable[[str | None], Backend]:
+    with frontend.exclusive:  # imported late, since the interpreter is no part of a GPU server
+        from .reference import ReferenceBackend
+    return ReferenceBackend

@@ -48,7 +48,11 @@ def _parser() -> argparse.ArgumentParser:
     pack.add_argument("manifest", type=Path)
     pack.add_argument("-o", "--output", type=Path, required=True)
     pack.add_argument("--target", action="append", required=True, help="repeatable", **target)
-    for command in (warm, pack):
+
+    migrate = commands.add_parser("migrate", help="bring an older manifest or bundle up to date")
+    migrate.add_argument("file", type=Path)
+    migrate.add_argument("-o", "--output", type=Path, help="default: the file itself")
+    for command in (warm, pack, migrate):
         command.add_argument(
             "-j", "--jobs", type=int, help="compiles at a time (default: all cores)"
         )
@@ -98,6 +102,12 @@ def _bundle(options: argparse.Namespace) -> int:
     return 0
 
 
+def _migrate(options: argparse.Namespace) -> int:
+    bundle.migrate(options.file, output := options.output or options.file, options.jobs)
+    print(f"Wrote {output}")
+    return 0
+
+
 def _fail(error: Exception) -> int:
     print(f"tilekit: {error}", file=sys.stderr)
     return 2
@@ -111,9 +121,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         except (TilekitError, OSError) as error:
             return _fail(error)
         return run.run(options)  # a script's errors keep their tracebacks
-    command = {"doctor": _doctor, "cache": _cache, "warm": _warm, "bundle": _bundle}[
-        options.command
-    ]
+    command = {
+        "doctor": _doctor,
+        "cache": _cache,
+        "warm": _warm,
+        "bundle": _bundle,
+        "migrate": _migrate,
+    }[options.command]
     with Patches() as patches:
         # A manifest names modules of the project that the user is in.
         patches.attribute(sys, "path", [*sys.path, os.getcwd()])

@@ -39,11 +39,16 @@ def _compiler() -> dict[str, Any]:
     (path, origin), compiler = tileiras.locate(), tileiras.find()
     if not compiler.architectures:
         raise TilekitError(f"{path} (from {origin}) does not answer --help. Reinstall it.")
+    # With no GPU, any architecture shows whether the installation works.
+    architecture = gpu_status().architecture or compiler.architectures[0]
+    compiler.require(architecture)
+    compiler.check(architecture)
     return {
         "path": str(path),
         "found_by": origin,
         "version": compiler.version,
         "architectures": compiler.architectures,
+        "compiled_for": architecture,
     }
 
 

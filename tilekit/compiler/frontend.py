@@ -3,7 +3,11 @@
 import inspect
 import io
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import cuda.tile as ct
@@ -11,11 +15,21 @@ from cuda.tile import compilation
 from cuda.tile._cext import default_tile_context
 
 from ..errors import ArgumentError, TilekitError
+from ..support.locks import fork_safe_lock
 
 Options = tuple[tuple[str, Any], ...]
 """Sorted by name. A ByTarget value is a sorted tuple of (target, value)."""
 BYTECODE_VERSIONS = ("13.1", "13.2", "13.3", "13.4", "13.5")
 _DEFAULTS = {"num_ctas": None, "num_worker_warps": None, "occupancy": None, "opt_level": 3}
+
+exporting = ContextVar("tilekit.exporting", default=BYTECODE_VERSIONS[-1])
+"""The bytecode version that the front end is writing."""
+exclusive = fork_safe_lock()
+"""Held by the front end and by late imports, whose own locks are not safe to fork."""
+
+
+def has_dependent_launch(version: str) -> bool:
+    return BYTECODE_VERSIONS.index(version) >= BYTECODE_VERSIONS.index("13.4")
 
 
 def unwrap(kernel: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
@@ -78,14 +92,72 @@ def export(
             f"Python has no source code for kernel {function.__name__}, and cuTile compiles from"
             " source. Define it in a file or a notebook cell, not with exec or at the plain prompt."
         ) from None
-    output = io.BytesIO()
-    compilation.export_kernel(
-        ct.kernel(function, **thaw_options(options)),
-        [signature],
-        output,
-        gpu_code=architecture,
-        output_format="tileir_bytecode",
-        bytecode_version=version,
-        debug_info="line" if with_lines else "none",
-    )
+    with exclusive, _afresh(version):
+        compilation.export_kernel(
+            ct.kernel(function, **thaw_options(options)),
+            [signature],
+            output := io.BytesIO(),
+            gpu_code=architecture,
+            output_format="tileir_bytecode",
+            bytecode_version=version,
+            debug_info="line" if with_lines else "none",
+        )
     return output.getvalue()
+
+
+def trivial_kernel(version: str, architecture: str) -> bytes:
+    def trivial(x: ct.Array) -> None:
+        ct.scatter(x, ct.bid(0), 1)
+
+    array = compilation.ArrayConstraint(
+        ct.int32,
+        1,
+        index_dtype=ct.int32,
+        stride_lower_bound_incl=0,
+        alias_groups=(),
+        may_alias_internally=False,
+    )
+    convention = compilation.CallingConvention.cutile_python_v3()
+    signature = compilation.KernelSignature([array], convention, "trivial")
+    return export(trivial, (), signature, version, architecture, with_lines=False)
+
+
+@contextmanager
+def _afresh(version: str) -> Iterator[None]:
+    from cuda.tile._passes.ast2hir import get_function_hir
+
+    _teach_divisible_scalars()
+    # cuTile keeps each parsed function with the globals that it had then.
+    get_function_hir.cache_clear()
+    token = exporting.set(version)
+    try:
+        yield
+    finally:
+        exporting.reset(token)
+
+
+@dataclass(frozen=True)
+class DivisibleScalar(compilation.ScalarConstraint):
+    dtype: Any
+    divisor: int
+
+
+@cache
+def _teach_divisible_scalars() -> None:
+    """A signature can say that an array's sizes are divisible, and not that a scalar is.
+
+    So cuTile's dataflow analysis is told directly, and then states the assumption as it does for
+    sizes. Signatures without a DivisibleScalar are analysed as before.
+    """
+    from cuda.tile._passes import dataflow_analysis as analysis
+
+    register = analysis._register_leaf_param
+
+    def register_with_divisor(state: Any, constraint: Any, variables: Any, aliases: Any) -> None:
+        if not isinstance(constraint, DivisibleScalar):
+            return register(state, constraint, variables, aliases)
+        known = analysis.ALWAYS_TRUE_PREDICATE.replace(div_by=constraint.divisor)
+        state.tracker.update(variables[0], known)
+        return state.list_array_tracker.update(variables[0], analysis.ALWAYS_TRUE_AGG_PREDICATE)
+
+    analysis._register_leaf_param = register_with_divisor

@@ -7,18 +7,21 @@ import shutil
 import signal
 import subprocess
 import tempfile
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import CompilerError
+from ..support.locks import fork_safe_lock
 from . import frontend
 
-_INSTALL = "Install it with `pip install 'cuda-tile[tileiras]'`, or set CUTILE_TILEIRAS_PATH."
+INSTALL = "Install it with `pip install 'cuda-tile[tileiras]'`, or set CUTILE_TILEIRAS_PATH."
 _COMPILE_SECONDS, _QUESTION_SECONDS = 600.0, 30.0
+# These would point tileiras at another toolkit's ptxas and libnvvm.
+_TOOLKIT_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT")
 _STANDARD_ROOT = Path("/usr/local")
 _found: dict[tuple[Path, int], "Compiler"] = {}
-_finding = threading.Lock()
+_spawning = fork_safe_lock()
+"""A child forked at that moment would hold the compiler's pipes open."""
 
 
 def _release(text: str) -> tuple[int, ...]:
@@ -53,13 +56,13 @@ def locate() -> tuple[Path, str]:
             return Path(found).absolute(), origin
     raise CompilerError(
         "The GPU compiler tileiras was not found in $CUDA_TOOLKIT_PATH/bin, the pip package, the"
-        f" standard CUDA directories or PATH. {_INSTALL}"
+        f" standard CUDA directories or PATH. {INSTALL}"
     )
 
 
 def find() -> "Compiler":
     path, _ = locate()
-    with _finding:
+    with _spawning:
         identity = path, path.stat().st_mtime_ns
         if identity not in _found:
             _found[identity] = Compiler(path)
@@ -95,36 +98,42 @@ class Compiler:
         if self.architectures and architecture not in self.architectures:
             raise CompilerError(
                 f"{name} cannot compile for {architecture}. It supports"
-                f" {', '.join(self.architectures)}. Get a newer CUDA toolkit. {_INSTALL}"
+                f" {', '.join(self.architectures)}. Get a newer CUDA toolkit. {INSTALL}"
             )
         oldest = "13.3" if architecture == "sm_90" else "13.2"
         if self.version != "unknown" and _release(self.version) < _release(oldest):
-            raise CompilerError(f"{name} is too old: {architecture} needs {oldest}. {_INSTALL}")
+            raise CompilerError(f"{name} is too old: {architecture} needs {oldest}. {INSTALL}")
 
-    def compile(self, bytecode: bytes, architecture: str, opt_level: int) -> bytes:
+    def compile(
+        self, bytecode: bytes, architecture: str, opt_level: int, with_lines: bool = True
+    ) -> bytes:
         with tempfile.TemporaryDirectory(prefix="tilekit-") as directory:
             source, cubin = Path(directory, "kernel.bc"), Path(directory, "kernel.cubin")
             source.write_bytes(bytecode)
-            flags = ["--gpu-name", architecture, f"-O{opt_level}", "--lineinfo"]
+            flags = ["--gpu-name", architecture, f"-O{opt_level}", *["--lineinfo"] * with_lines]
             self._run([str(source), "-o", str(cubin), *flags], _timeout())
             code = cubin.read_bytes() if cubin.exists() else b""
         if not code.startswith(b"\x7fELF"):
             raise CompilerError("tileiras reported success and wrote no cubin.")
         return code
 
+    def check(self, architecture: str) -> None:
+        """Raises unless this installation compiles a trivial kernel."""
+        self.compile(frontend.trivial_kernel(self.bytecode_version, architecture), architecture, 3)
+
     def _run(self, arguments: list[str], timeout: float) -> str:
-        # These would point tileiras at another toolkit's ptxas and libnvvm.
-        environment = {k: v for k, v in os.environ.items() if k not in ("CUDA_HOME", "CUDA_PATH")}
+        environment = {k: v for k, v in os.environ.items() if k not in _TOOLKIT_VARIABLES}
         try:
-            process = subprocess.Popen(
-                [self.path, *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                env=environment,
-                errors="replace",
-                start_new_session=True,
-            )
+            with _spawning:
+                process = subprocess.Popen(
+                    [self.path, *arguments],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.PIPE,
+                    env=environment,
+                    errors="replace",
+                    start_new_session=True,
+                )
         except OSError as error:
             raise CompilerError(f"tileiras could not start: {error}") from None
         try:

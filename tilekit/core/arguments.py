@@ -53,12 +53,7 @@ class Arguments:
         )
 
     def require_storage(self) -> None:
-        for view in self.views:
-            if view.device == NOWHERE:
-                raise ArgumentError(
-                    f"Argument `{view.name}` is an ArraySpec, which has no storage. Pass a real"
-                    " array, or call warmup or key."
-                )
+        require_storage(self.views)
 
     def moved(self, copies: dict[View, View], device: int) -> "Arguments":
         """The same launch on copies of its arrays that keep their layout."""
@@ -160,6 +155,15 @@ class Arguments:
             groups.append(set(members).union(*linked))
         ordered = sorted(sorted(group) for group in groups if len(group) > 1)
         return tuple(tuple(self._leaves[member][0] for member in group) for group in ordered)
+
+
+def require_storage(views: Sequence[View]) -> None:
+    for view in views:
+        if view.device == NOWHERE:
+            raise ArgumentError(
+                f"Argument `{view.name}` is an ArraySpec, which has no storage. Pass a real array,"
+                " or only warm up with it."
+            )
 
 
 def common_device(views: Sequence[View]) -> int:

@@ -194,7 +194,7 @@ class CacheKey:
         """Whether code compiled for this key is right for arguments that have the other."""
 
         def frame(key: CacheKey) -> tuple[Any, ...]:
-            return key.grid, key._layout, key._options, [type(leaf) for _, leaf in key._leaves]
+            return key.grid, key._layout, key._options, [(n, type(leaf)) for n, leaf in key._leaves]
 
         pairs: Iterator[Any] = zip(self._leaves, other._leaves, strict=True)
         return (

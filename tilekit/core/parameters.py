@@ -83,10 +83,6 @@ class Parameters:
         """A call of this many positional arguments needs no binding."""
         self._binder = _binder(passed)
 
-    def passing(self, name: str, expression: str) -> str:
-        """Source text that passes an expression for a parameter."""
-        return f"{name}={expression}" if name in self._keyword_only else expression
-
     def bind(
         self, grid: tuple[int, int, int], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any, ...]:

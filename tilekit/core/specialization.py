@@ -1,23 +1,23 @@
 """The compiled forms of a kernel, each made once."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 from weakref import WeakValueDictionary
-
-import cuda.tile as ct
 
 from tilekit_reference import VERSION
 
 from ..compiler import frontend
 from ..errors import RecompileError
 from ..support import caller
+from ..support.locks import fork_safe_lock
 from . import freezing
-from .keys import ArrayKey, CacheKey, ScalarKey
+from .keys import ArrayKey, CacheKey
 from .parameters import Parameters
-from .signature import signature, with_scalar_hints
+from .signature import signature
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Counters:
 
 
 totals = Counters()
-_counting = threading.Lock()
+_counting = fork_safe_lock()
 
 
 def counters() -> Counters:
@@ -56,6 +56,7 @@ class Code(Protocol):
     from_cache: bool
 
 
+C = TypeVar("C", bound=Code)
 Compile = Callable[["Specialization"], Code]
 
 
@@ -63,43 +64,37 @@ class Specialization:
     def __init__(self, family: "Family", key: CacheKey) -> None:
         self.family, self.key = family, key
         self.built: dict[Target, Any] = {}
-        self._locks: dict[Target, threading.Lock] = {}
+        self._locks: dict[tuple[int, Target], threading.Lock] = {}
+        """By process too: a lock that a forked child inherits may be held for ever."""
 
     def export(
         self, version: str = VERSION, architecture: str | None = None, with_lines: bool = True
     ) -> bytes:
-        function, key = self.family.function, self.key
-        leaves = [leaf for _, leaf in key._leaves]
-
-        def run(entry: Callable[..., Any]) -> bytes:
-            bytecode = frontend.export(
-                entry, key._options, signature(key), version, architecture, with_lines
-            )
-            has_rank_zero = any(isinstance(leaf, ArrayKey) and not leaf.shape for leaf in leaves)
-            if has_rank_zero and version == VERSION:
-                from tilekit_reference.ir.bytecode.rank_zero import mend_rank_zero
-
-                return mend_rank_zero(bytecode)
+        key = self.key
+        bytecode = frontend.export(
+            self.family.function, key._options, signature(key), version, architecture, with_lines
+        )
+        if version != VERSION or all(leaf.shape for _, leaf in key._of_kind(ArrayKey)):
             return bytecode
-
-        if any(isinstance(leaf, ScalarKey) and leaf.divisor > 1 for leaf in leaves):
-            try:
-                return run(with_scalar_hints(function, self.family.parameters, key))
-            except ct.TileError:
-                pass  # the kernel alone gives the same error without the wrapper's frame
-        return run(function)
+        with frontend.exclusive:
+            from tilekit_reference.ir.bytecode.rank_zero import mend_rank_zero
+        return mend_rank_zero(bytecode)
 
     def build(self, target: Target, compile: Compile) -> Any:
-        with self._locks.setdefault(target, threading.Lock()):
+        with self._locks.setdefault((os.getpid(), target), threading.Lock()):
             if target not in self.built:
-                started, code = time.perf_counter(), compile(self)
-                with _counting:
-                    totals.cache_hits += code.from_cache
-                    if not code.from_cache:
-                        totals.compiles += 1
-                        totals.compile_seconds += time.perf_counter() - started
-                self.install(target, code)
+                self.install(target, self.compiled(compile))
         return self.built[target]
+
+    def compiled(self, compile: Callable[["Specialization"], C]) -> C:
+        """New code, counted and not kept."""
+        started, code = time.perf_counter(), compile(self)
+        seconds = time.perf_counter() - started
+        with _counting:
+            totals.cache_hits += code.from_cache
+            totals.compiles += not code.from_cache
+            totals.compile_seconds += seconds * (not code.from_cache)
+        return code
 
     def install(self, target: Target, code: Code) -> None:
         self.built.setdefault(target, code)

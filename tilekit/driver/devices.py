@@ -40,6 +40,13 @@ def device(number: int) -> Device:
     return Device(name.value.decode(), f"sm_{major}{minor}", multiprocessors)
 
 
+def architectures() -> set[str]:
+    """Those of every GPU that this process sees."""
+    numbers = range(get("cuDeviceGetCount"))
+    digits = ([get("cuDeviceGetAttribute", part, n) for part in (_MAJOR, _MINOR)] for n in numbers)
+    return {f"sm_{major}{minor}" for major, minor in digits}
+
+
 def device_of(address: int) -> int:
     return get("cuPointerGetAttribute", _POINTER_DEVICE, address)
 

@@ -14,11 +14,26 @@ _OLDEST_DRIVER = 13000  # CUDA 13.0, which driver 580 brought
 
 
 @cache
-def _load() -> ctypes.CDLL | str:
-    """The library, or why it cannot be used."""
+def _open() -> ctypes.CDLL | None:
+    """Opening the library does not initialise CUDA."""
     try:
-        library = ctypes.CDLL(_NAME)
+        return ctypes.CDLL(_NAME)
     except OSError:
+        return None
+
+
+def current_context() -> int:
+    """0 if the thread has none. Asking does not initialise CUDA, which would break a later fork."""
+    context = ctypes.c_uint64()
+    if library := _open():
+        library.cuCtxGetCurrent(byref(context))
+    return context.value
+
+
+@cache
+def _load() -> ctypes.CDLL | str:
+    """The initialised library, or why it cannot be used."""
+    if (library := _open()) is None:
         return f"the NVIDIA driver ({_NAME}) is not installed. Install driver 580 or newer"
     if status := library.cuInit(0):
         return f"the NVIDIA driver found no device ({_explain(library, status)}). Check nvidia-smi"

@@ -1,16 +1,16 @@
 """Keeps Python objects alive for as long as the GPU may use their memory."""
 
-import threading
 from collections import deque
 from typing import Any
 
+from ..support.locks import fork_safe_lock
 from .devices import on_device
 from .libcuda import call
 from .streams import has_happened, is_capturing, outside_capture, record_event
 
 _in_flight: dict[tuple[int, int], deque[tuple[int, Any]]] = {}
 """By device and stream, oldest first: an event, and what must stay alive until it has happened."""
-_releasing = threading.Lock()
+_releasing = fork_safe_lock()
 
 
 def keep_alive(device: int, stream: int, memory: Any) -> None:

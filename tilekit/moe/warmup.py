@@ -1,16 +1,36 @@
-"""Warms routing, matmul and layer for every token count up to a maximum."""
+"""Warms the MoE calls, for one token count or for all up to a maximum."""
 
-from collections.abc import Callable
 from typing import Any
 
-from ..arrays import ArraySpec
+from .. import backends
+from ..arrays import ArraySpec, Stream, parse_stream
+from ..core.arguments import common_device
+from ..core.keys import CacheKey
 from ..errors import ArgumentError
-from ..serving import warmup as serving
-from . import checks, tiles
-from .layer import plan_layer
-from .matmul import MoeInputMode, plan_matmul
-from .routing import MoeRouting, check_ids, sort_routes
-from .work import Work
+from ..serving import warmup
+from . import checks, requests
+from .matmul import MoeInputMode, is_by_token
+from .routing import MoeRouting, routes_of
+
+
+def warmup_routed_grouped_matmul(
+    input: Any,
+    expert_weights: Any,
+    routing: MoeRouting,
+    input_mode: MoeInputMode,
+    route_weights: Any = None,
+    *,
+    out: Any = None,
+    stream: Any = None,
+    allow_large_weights: bool = False,
+) -> list[CacheKey]:
+    """Compiles what the same call to `routed_grouped_matmul` needs. Any array may be a spec."""
+    routes, by_token = routes_of(routing), is_by_token(input_mode)
+    request = requests.matmul(
+        input, expert_weights, routes, by_token, route_weights, out, allow_large_weights
+    )
+    jobs = _jobs([request], range(request.tokens, request.tokens + 1), parse_stream(stream))
+    return [job() for _, job in jobs]
 
 
 def warmup_token_counts(
@@ -23,7 +43,7 @@ def warmup_token_counts(
     down_weights: Any = None,
     ids_dtype: Any = "int32",
     allow_large_weights: bool = False,
-) -> serving.WarmupReport:
+) -> warmup.WarmupReport:
     """Warms the routing and the matmul, in parallel, and raises if anything fails.
 
     `input_mode` and `weighted` (whether there are route weights) default to both. With
@@ -37,44 +57,24 @@ def warmup_token_counts(
     experts, _, k = weights.shape
     modes = list(MoeInputMode) if input_mode is None else [input_mode]
     weightings = (False, True) if weighted is None else (weighted,)
-    everything = Work([weights], None, warming=True)
-
-    def keys_for(tokens: int) -> list[Any]:
-        ids, scales = (ArraySpec((tokens, top_k), dtype) for dtype in (ids_dtype, "float32"))
-        sorting = Work([check_ids(ids, experts)], None, warming=True)
-        sort_routes(sorting, ids, ids.shape, experts)
-        routing, rest = MoeRouting(ids, experts), (None, None, allow_large_weights, True)
-        if down_weights is not None:
-            x = ArraySpec((tokens, k), "bfloat16")
-            plans = [plan_layer(x, expert_weights, down_weights, routing, scales, *rest)]
-        else:
-            rows = {MoeInputMode.TOKEN_ROWS: tokens, MoeInputMode.ROUTED_ROWS: tokens * top_k}
-            plans = [
-                plan_matmul(
-                    ArraySpec((rows.get(mode, 0), k), "bfloat16"),
-                    expert_weights,
-                    routing,
-                    mode,
-                    scales if scaled else None,
-                    *rest,
-                )
-                for mode in modes
-                for scaled in weightings
-            ]
-        keys = sorting.keys + [key for work, _ in plans for key in work.keys]
-        everything.keys += keys
-        return [tiles.tier(tokens * top_k, experts), *keys]
-
-    _visit_steps(keys_for, 1, keys_for(1), int(max_tokens), keys_for(int(max_tokens)))
-    return serving.run(everything.warm_jobs()).check()
+    tokens, large = int(max_tokens), allow_large_weights
+    ids, scales = (ArraySpec((tokens, top_k), dtype) for dtype in (ids_dtype, "float32"))
+    wanted, routes = [requests.route(ids, experts)], routes_of(MoeRouting(ids, experts))
+    if down_weights is not None:
+        x = ArraySpec((tokens, k), "bfloat16")
+        wanted.append(requests.layer(x, expert_weights, down_weights, routes, scales, None, large))
+    for by_token in map(is_by_token, modes if down_weights is None else ()):
+        x = ArraySpec((tokens if by_token else tokens * top_k, k), "bfloat16")
+        wanted += [
+            requests.matmul(
+                x, expert_weights, routes, by_token, scales if scaled else None, None, large
+            )
+            for scaled in weightings
+        ]
+    return warmup.run(_jobs(wanted, range(1, tokens + 1), None)).check()
 
 
-def _visit_steps(
-    function: Callable[[int], Any], low: int, at_low: Any, high: int, at_high: Any
-) -> None:
-    """Calls a step function on each of its steps. No value may come back after it has gone."""
-    if at_low != at_high and high - low > 1:
-        middle = (low + high) // 2
-        at_middle = function(middle)
-        _visit_steps(function, low, at_low, middle, at_middle)
-        _visit_steps(function, middle, at_middle, high, at_high)
+def _jobs(wanted: list[requests.Request], tokens: range, stream: Stream | None) -> list[warmup.Job]:
+    device = common_device([view for request in wanted for view in request.placed()])
+    calls = [(request.operation, tokens) for request in wanted if request.tokens]
+    return warmup.operation_jobs(calls, backends.resolve_for_warmup(device, stream))

@@ -1,138 +1,163 @@
 """Bundles: a manifest's kernels compiled for several GPUs, in one file that needs no tileiras."""
 
-import hashlib
-import io
-import json
-import os
+import shlex
 import zipfile
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import cuda.tile as ct
 
 from .. import driver
-from ..backends.cuda import context
+from ..backends.cuda import context, cubins
 from ..backends.cuda.backend import CudaBackend
-from ..backends.cuda.cubins import Cubin, written_by
+from ..backends.cuda.cubins import Cubin
+from ..compiler import tileiras
 from ..core import modes
 from ..core.keys import CacheKey
 from ..core.specialization import Specialization, Target
-from ..errors import ArgumentError, TilekitError
-from ..support import storage
-from . import manifest, warmup
-
-FORMAT = storage.Format("tilekit bundle", 1, (".bundle", ".zip"), rb"PK.{28}index\.json")
-_INDEX = "index.json"
-
-
-def _fingerprint(specialization: Specialization) -> str:
-    """Covers helpers and globals too, and not the files' paths, comments or line numbers."""
-    return hashlib.sha256(specialization.export(with_lines=False)).hexdigest()
+from ..errors import ArgumentError, CompilerError, TilekitError
+from ..support import caller, storage
+from ..support.version import VERSION
+from . import bundle_file, manifest, operations, version1_hints, warmup
+from .bundle_file import Bundle, Compiled, Origin
+from .manifest import Entry, PathLike
 
 
 def export_bundle(
-    manifest_path: str | os.PathLike[str],
-    path: str | os.PathLike[str],
-    targets: Sequence[str],
-    *,
-    workers: int | None = None,
+    manifest_path: PathLike, path: PathLike, targets: Sequence[str], *, workers: int | None = None
 ) -> warmup.WarmupReport:
     """Compiles what a manifest names for each target, with or without a GPU."""
     targets = [modes.check_target(t) for t in ([targets] if isinstance(targets, str) else targets)]
     if not targets:
         raise ArgumentError("`targets` is empty. Name an architecture, such as 'sm_90'.")
-    wanted = [
-        (entry, family.get(entry.key()))
-        for entry in manifest.read(manifest_path)
-        for family in entry.families()
-    ]
+    return _export(manifest.read(manifest_path), path, targets, workers)
+
+
+def migrate(path: PathLike, destination: PathLike, workers: int | None = None) -> None:
+    """Writes a manifest or a bundle of any version again, as this release would have made it."""
+    if zipfile.is_zipfile(path):
+        old = bundle_file.read(path)
+        _export(old.entries, destination, old.targets, workers)
+    else:
+        manifest.write(destination, manifest.read(path))
+
+
+def _planned(entries: list[Entry], target: str) -> list[Specialization]:
+    calls = [call for entry in entries if "operation" in entry for call in manifest.calls(entry)]
+    return list({s: 0 for call, tokens in calls for s in call.specializations(target, tokens)})
+
+
+def _export(
+    entries: list[Entry], path: PathLike, targets: list[str], workers: int | None
+) -> warmup.WarmupReport:
+    storage.check_destination(Path(path), bundle_file.FORMAT)
+    compiler = tileiras.find()
+    versions = {"tilekit": VERSION, "cuda_tile": ct.__version__, "tileiras": compiler.version}
+    bundle = Bundle(versions | {"bytecode": compiler.bytecode_version}, targets, entries)
+    source = cache(partial(Specialization.export, with_lines=False))
+
+    def add(target: str, specialization: Specialization) -> CacheKey:
+        # Code in memory may be older than the globals that the fingerprint will see.
+        key = specialization.key
+        cubin = specialization.compiled(
+            partial(cubins.compile, architecture=target, with_lines=False)
+        )
+        compiled = Compiled(key.kernel, cubin.image, sorted(cubin.written))
+        bundle.code[Origin.of(source(specialization), key._options, target)] = compiled
+        specialization.install(Target("cuda", target), cubin)
+        return key
+
+    def add_any(target: str, candidates: list[Specialization]) -> CacheKey:
+        return warmup.those_that_compile(partial(add, target), candidates)[0]
+
+    own = [(e["kernel"], manifest.candidates(e)) for e in entries if "operation" not in e]
+    jobs = [(name, partial(add_any, target, found)) for name, found in own for target in targets]
+    jobs += [(s.key.kernel, partial(add, t, s)) for t in targets for s in _planned(entries, t)]
+    report = warmup.run(jobs, workers).check()
+    bundle_file.write(path, bundle)
+    return report
+
+
+def load_bundle(path: PathLike) -> list[CacheKey]:
+    """Makes a bundle's kernels warm, or none of them. A bundle is code: load only your own."""
+    bundle = bundle_file.read(path)
+    here = CudaBackend(None, None) if driver.has_device() else None
+    if here and here.architecture not in bundle.targets:
+        raise TilekitError(
+            f"Bundle {path} holds code for {', '.join(bundle.targets)}, and this GPU is"
+            f" {here.architecture}. Export it again with that target."
+        )
+    targets = [t for t in bundle.targets if not here or t in driver.architectures()]
+    found: dict[tuple[Specialization, str], Cubin | None] = {}
+    for entry in bundle.entries:
+        if "operation" not in entry:
+            found |= _own_code(path, bundle, entry, targets)
+    for target in targets:
+        for specialization in _planned(bundle.entries, target):
+            source = specialization.export(with_lines=False)
+            found[specialization, target] = _stored(bundle, specialization, source, target)
+    _rebuild(path, [wanted for wanted, cubin in found.items() if cubin is None])
+    for (specialization, target), cubin in found.items():
+        if cubin:
+            specialization.install(Target("cuda", target), cubin)
+        if here and target == here.architecture:
+            here.warm(specialization)
+    for entry in bundle.entries:
+        for call in manifest.calls(entry) if "operation" in entry else ():
+            operations.record(*call)
+    context.bundled.update(bundle.targets)
+    return [specialization.key for specialization in dict.fromkeys(s for s, _ in found)]
+
+
+def _stored(
+    bundle: Bundle, specialization: Specialization, source: bytes, target: str
+) -> Cubin | None:
+    key = specialization.key
+    if (compiled := bundle.code.get(Origin.of(source, key._options, target))) is None:
+        return None
+    written = cubins.written_by(source) if compiled.written is None else frozenset(compiled.written)
+    return Cubin(key, compiled.image, written, bundle.made_with["bytecode"])
+
+
+def _own_code(
+    path: PathLike, bundle: Bundle, entry: Entry, targets: list[str]
+) -> dict[tuple[Specialization, str], Cubin | None]:
+    """The code of a user's kernel. None where its source is the same, and its code unsound."""
+    found: dict[tuple[Specialization, str], Cubin | None] = {}
+    for specialization in manifest.candidates(entry):
+        try:
+            source = specialization.export(with_lines=False)
+            old = version1_hints.bytecode(specialization) if bundle.version == 1 else None
+        except (ct.TileError, TypeError, ValueError):
+            continue  # the kernel no longer even takes these arguments
+        stored = {t: _stored(bundle, specialization, old or source, t) for t in targets}
+        if all(stored.values()):
+            is_sound = old is None or version1_hints.has_same_control_flow(old, source)
+            found |= {(specialization, t): c if is_sound else None for t, c in stored.items()}
+    if not found:
+        raise TilekitError(
+            f"Bundle {path} does not match the source of kernel {entry['kernel']}: the kernel, a"
+            " helper or a global has changed, or cuda-tile has (then"
+            f" {bundle.made_with.get('cuda_tile')}, now {ct.__version__}). Export the bundle again."
+        )
+    return found
+
+
+def _rebuild(path: PathLike, stale: list[tuple[Specialization, str]]) -> None:
+    if not stale:
+        return
+    kernels = ", ".join(sorted({specialization.key.kernel for specialization, _ in stale}))
+    problem = f"Bundle {path} holds no code that this release can serve for {kernels}"
+    cure = f"Where tileiras is installed, run `tilekit migrate {shlex.quote(str(path))}`."
+    try:
+        tileiras.find()
+    except CompilerError:
+        raise CompilerError(f"{problem}, and there is no tileiras to rebuild it. {cure}") from None
+    caller.warn(f"{problem}, so it is being rebuilt. {cure}")
 
     def build(specialization: Specialization, target: str) -> CacheKey:
         CudaBackend(None, target).warm(specialization)
         return specialization.key
 
-    jobs = [(entry.name, partial(build, s, target)) for entry, s in wanted for target in targets]
-    report = warmup.run(jobs, workers).check()
-    rows, cubins = [], {}
-    for entry, specialization in wanted:
-        digests = {}
-        for target in targets:
-            cubin = specialization.built[Target("cuda", target)].image
-            digests[target] = hashlib.sha256(cubin).hexdigest()
-            cubins[digests[target]] = cubin
-        rows.append(entry.to_json() | {"source": _fingerprint(specialization), "cubins": digests})
-    index = {
-        "format": FORMAT.name,
-        "version": FORMAT.version,
-        "cuda_tile": ct.__version__,
-        "targets": targets,
-        "entries": rows,
-    }
-    data = io.BytesIO()
-    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr(_INDEX, json.dumps(index))
-        for digest, cubin in cubins.items():
-            archive.writestr(f"{digest}.cubin", cubin)
-    storage.save(Path(path), data.getvalue(), FORMAT)
-    return report
-
-
-def load_bundle(path: str | os.PathLike[str]) -> list[CacheKey]:
-    """Makes a bundle's kernels warm, or none of them. A bundle is code: load only your own."""
-    with storage.reading(path, FORMAT), zipfile.ZipFile(path) as archive:
-        index = storage.versioned(json.loads(archive.read(_INDEX)), path, FORMAT)
-        targets = index["targets"]
-        rows = [
-            (
-                manifest.Entry(row["kernel"], row["key"]),
-                row["source"],
-                {target: _cubin(archive, digest) for target, digest in row["cubins"].items()},
-            )
-            for row in index["entries"]
-        ]
-    device = driver.current_device() if driver.has_device() else None
-    if device is not None and (here := driver.device(device).architecture) not in targets:
-        raise TilekitError(
-            f"Bundle {path} holds code for {', '.join(targets)}, and this GPU is {here}. Export it"
-            " again with that target."
-        )
-    matched = [(_match(path, index, entry, source), cubins) for entry, source, cubins in rows]
-    for specializations, cubins in matched:
-        for specialization in specializations:
-            for target, cubin in cubins.items():
-                specialization.install(
-                    Target("cuda", target),
-                    Cubin(specialization.key, cubin, written_by(specialization.export())),
-                )
-            if device is not None:
-                CudaBackend(device, None).warm(specialization)
-    context.bundled.update(targets)
-    return [specializations[0].key for specializations, _ in matched]
-
-
-def _cubin(archive: zipfile.ZipFile, digest: str) -> bytes:
-    cubin = archive.read(f"{digest}.cubin")
-    if hashlib.sha256(cubin).hexdigest() != digest:
-        raise ValueError("a cubin does not match its checksum")
-    return cubin
-
-
-def _match(
-    path: Any, index: dict[str, Any], entry: manifest.Entry, source: str
-) -> list[Specialization]:
-    key, matching = entry.key(), []
-    for family in entry.families():
-        try:
-            if _fingerprint(family.get(key)) == source:
-                matching.append(family.get(key))
-        except (ct.TileError, TypeError, ValueError):
-            pass  # the kernel no longer even takes these arguments
-    if not matching:
-        raise TilekitError(
-            f"Bundle {path} does not match the source of kernel {entry.name}: the kernel, a helper"
-            f" or a global has changed, or cuda-tile has (then {index.get('cuda_tile')}, now"
-            f" {ct.__version__}). Export the bundle again."
-        )
-    return matching
+    warmup.run([(s.key.kernel, partial(build, s, target)) for s, target in stale]).check()

@@ -7,17 +7,20 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from .. import backends, driver
 from ..arrays import NOWHERE
+from ..core.backend import Backend
 from ..core.keys import CacheKey
-from ..core.specialization import Family
+from ..core.specialization import Specialization
 from ..errors import ArgumentError, TilekitError
 from ..kernel import Launcher
 from ..support.progress import Progress
-from . import manifest
+from . import manifest, operations
+from .operations import Operation
 
+T = TypeVar("T")
 Job = tuple[str, Callable[[], CacheKey]]
 
 
@@ -69,23 +72,58 @@ def warmup_many(calls: Iterable[Sequence[Any]], *, workers: int | None = None) -
 
 
 def warmup_manifest(path: str | os.PathLike[str], *, workers: int | None = None) -> WarmupReport:
-    """Warms every key of a manifest. It imports the modules that the manifest names."""
-
-    def job(entry: manifest.Entry) -> Callable[[], CacheKey]:
-        # Names are resolved in this thread: it may hold the import lock of a kernel's module.
+    """Warms every entry of a manifest. It imports the modules that the manifest names."""
+    entries, chosen = manifest.read(path), backends.resolve_for_warmup(NOWHERE)
+    jobs: list[Job] = []
+    calls: list[tuple[Operation, range]] = []
+    # Names are resolved in this thread: it may hold the import lock of a kernel's module.
+    for entry in entries:
         try:
-            return partial(warm_all, entry.families(), entry.key())
+            if "operation" in entry:
+                calls += manifest.calls(entry)
+            else:
+                job = partial(_warm_any, manifest.candidates(entry), chosen)
+                jobs.append((manifest.title(entry), job))
+        except TilekitError as error:
+            jobs.append((manifest.title(entry), partial(_raise, error)))
+    return run(jobs + operation_jobs(calls, chosen), workers)
+
+
+def operation_jobs(
+    calls: Iterable[tuple[Operation, range]], chosen: Sequence[Backend]
+) -> list[Job]:
+    """One job for each specialization that the calls need on any of the backends."""
+    needed: dict[Specialization, set[Backend]] = {}
+    for operation, tokens in calls:
+        for backend in chosen:
+            for specialization in operation.specializations(backend.target.architecture, tokens):
+                needed.setdefault(specialization, set()).add(backend)
+        operations.record(operation, tokens)
+    return [(s.key.kernel, partial(_warm_any, [s], wanting)) for s, wanting in needed.items()]
+
+
+def _warm_any(candidates: Sequence[Specialization], chosen: Iterable[Backend]) -> CacheKey:
+    def warm(specialization: Specialization) -> CacheKey:
+        for backend in chosen:
+            backend.warm(specialization)
+        return specialization.key
+
+    return those_that_compile(warm, candidates)[0]
+
+
+def those_that_compile(
+    build: Callable[[Specialization], T], candidates: Sequence[Specialization]
+) -> list[T]:
+    """A key was saved for one of a factory's kernels, and need not suit the others."""
+    built, errors = [], []
+    for specialization in candidates:
+        try:
+            built.append(build(specialization))
         except Exception as error:
-            return partial(_raise, error)
-
-    return run([(entry.name, job(entry)) for entry in manifest.read(path)], workers)
-
-
-def warm_all(families: Sequence[Family], key: CacheKey, device: int = NOWHERE) -> CacheKey:
-    for family in families:
-        for backend in backends.resolve_for_warmup(device):
-            backend.warm(family.get(key))
-    return key
+            errors.append(error)
+    if not built:
+        raise errors[0]
+    return built
 
 
 def _raise(error: Exception) -> NoReturn:
@@ -96,7 +134,7 @@ def run(jobs: Sequence[Job], workers: int | None = None) -> WarmupReport:
     if workers is not None and (type(workers) is not int or workers < 1):
         raise ArgumentError(f"`workers` is {workers!r}. Pass a positive int, or None.")
     # A new thread has no CUDA context, and would warm device 0.
-    context = driver.get("cuCtxGetCurrent") if driver.has_device() else None
+    context = driver.current_context()
 
     def attempt(name: str, job: Callable[[], CacheKey]) -> WarmupResult:
         started, key, error = time.perf_counter(), None, None

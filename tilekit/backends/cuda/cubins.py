@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 
 from tilekit_reference import VERSION
+from tilekit_reference.errors import InvalidKernelError
 from tilekit_reference.ir.bytecode import decode
 from tilekit_reference.ir.effects import written_parameters
+from tilekit_reference.ir.verify import verify
 
 from ... import driver
 from ...compiler import cache, frontend, tileiras
@@ -19,6 +21,7 @@ class Cubin:
     key: CacheKey
     image: bytes
     written: frozenset[int]
+    bytecode_version: str
     from_cache: bool = False
     _handles: dict[int, int] = field(default_factory=dict)
 
@@ -34,10 +37,11 @@ def written_by(bytecode: bytes) -> frozenset[int]:
     return written_parameters(decode(bytecode))
 
 
-def compile(specialization: Specialization, architecture: str) -> Cubin:
+def compile(specialization: Specialization, architecture: str, with_lines: bool = True) -> Cubin:
+    """Without lines, the cubin holds no path of this machine."""
     compiler, key = tileiras.find(), specialization.key
     compiler.require(architecture)
-    bytecode = specialization.export(compiler.bytecode_version, architecture)
+    bytecode = specialization.export(compiler.bytecode_version, architecture, with_lines)
     decodable = bytecode if compiler.bytecode_version == VERSION else specialization.export()
     level = frontend.opt_level(key._options, architecture)
     facts = {
@@ -48,11 +52,31 @@ def compile(specialization: Specialization, architecture: str) -> Cubin:
     }
     try:
         image, compiled = cache.fetch(
-            bytecode, facts, lambda: compiler.compile(bytecode, architecture, level)
+            bytecode, facts, lambda: compiler.compile(bytecode, architecture, level, with_lines)
         )
     except CompilerError as error:
         raise CompilerError(
             f"Compiling kernel {key.kernel} for {architecture} failed.\nkey: {key}\n"
-            f"compiler: {compiler.path} (version {compiler.version})\n{error}"
+            f"compiler: {compiler.path} (version {compiler.version})\n{error}\n"
+            + _blame(compiler, architecture, decodable)
         ) from None
-    return Cubin(key, image, written_by(decodable), from_cache=not compiled)
+    return Cubin(
+        key, image, written_by(decodable), compiler.bytecode_version, from_cache=not compiled
+    )
+
+
+def _blame(compiler: tileiras.Compiler, architecture: str, bytecode: bytes) -> str:
+    try:
+        verify(decode(bytecode))
+    except InvalidKernelError as error:
+        return f"The kernel is at fault. {error}"
+    try:
+        compiler.check(architecture)
+    except CompilerError:
+        return (
+            f"The installation is at fault: it cannot compile a trivial kernel. {tileiras.INSTALL}"
+        )
+    return (
+        "The installation compiles a trivial kernel, so this kernel is at fault, or meets a bug of"
+        " the compiler. Try smaller tiles or other options."
+    )

@@ -10,6 +10,7 @@ import numpy as np
 
 from ... import driver
 from ...arrays import View
+from ...compiler import frontend
 from ...core import convention
 from ...core.arguments import Arguments, ArrayList, Scalar
 from .cubins import Cubin
@@ -46,7 +47,11 @@ class Packed:
         self.device, self.variables = device, list(map(variable, values))
         formats = (_FORMATS[value.dtype] if isinstance(value, Scalar) else "Q" for value in values)
         changing = struct.Struct(f"<{''.join(formats)}{_CONFIG}")
-        early = starts_early and driver.device(device).is_hopper_or_newer
+        early = (
+            starts_early
+            and driver.device(device).is_hopper_or_newer
+            and frontend.has_dependent_launch(cubin.bytecode_version)
+        )
         # Little-endian, so a 64-bit slot also serves an int32 parameter.
         fixed = [
             ctypes.addressof(_EARLY_START),

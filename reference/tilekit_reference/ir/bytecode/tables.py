@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from ... import HIDDEN_FILE_PREFIX
 from ...errors import BytecodeError
 from .. import elements
 from ..nodes import TOKEN, Frame, Location, TensorView, Tile, TileView
@@ -128,7 +127,7 @@ class Tables:
         if tag == _PLACE:
             function, file = self._records[reader.varint()], self.string(reader)
             frame = Frame(file, reader.varint(), reader.varint(), function)
-            return Location(() if file.startswith(HIDDEN_FILE_PREFIX) else (frame,))
+            return Location((frame,))
         if tag == _CALL_SITE:
             return Location(self._records[reader.varint()] + self._records[reader.varint()])
         return None

@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 import cuda.tile as ct
 
-from ..kernel import tile_kernel
+from ...kernel import tile_kernel
 from .chaining import follow_previous
 
 Int: TypeAlias = ct.Constant[int]

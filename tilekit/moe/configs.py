@@ -1,13 +1,13 @@
 """Tile shapes, by rows per expert and by architecture."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
-from .. import driver
-from ..arrays import HOST
-from ..core import modes
+SORTED = 0
+"""As `routes_per_row`: the input has a row for each slot."""
 
 
-class Tiles(NamedTuple):
+@dataclass(frozen=True)
+class Tiles:
     columns: int
     depth: int
     occupancy: int
@@ -18,7 +18,22 @@ class Tiles(NamedTuple):
     group: int = 1
 
 
-_HOPPER_MULTIPROCESSORS = 132
+@dataclass(frozen=True)
+class GemmConfig:
+    """Every constant of one grouped GEMM."""
+
+    n: int
+    k: int
+    routes_per_row: int
+    sorted_out: bool
+    gated: bool
+    """The weights are [experts, 2, n, k], and the result is silu(gate) * up."""
+    rows: int
+    tiles: Tiles
+    chained: bool
+
+
+HOPPER_MULTIPROCESSORS = 132
 _LONG_K = 2048
 _WIDEST_ALIGNMENT = 8
 """bf16 elements in 16 bytes. Rows of another length cannot be copied asynchronously."""
@@ -64,22 +79,13 @@ def block_rows(routes: int, experts: int) -> int:
     return _ROWS_BY_ROUTES_PER_EXPERT[tier(routes, experts)][1]
 
 
-def machine(device: int) -> tuple[str, int]:
-    """The architecture to tune for, and its multiprocessors. A CPU runs Hopper's tiles."""
-    target, forced = modes.current.get().target, modes.forced_backend()
-    if device >= 0 or ((device != HOST or forced == "cuda") and driver.has_device()):
-        gpu = driver.device(device if device >= 0 else driver.current_device())
-        return target or gpu.architecture, gpu.multiprocessors
-    return target or "sm_90", _HOPPER_MULTIPROCESSORS
-
-
 def choose(architecture: str, blocks: int, rows: int, n: int, k: int, is_sorted: bool) -> Tiles:
     """`n` counts all the weight rows of an expert."""
     if k % _WIDEST_ALIGNMENT:
         return RAGGED
     if architecture != "sm_90":
         tiles = UNTUNED[rows]
-    elif rows == 16 and k >= _LONG_K and blocks * n <= 64 * _HOPPER_MULTIPROCESSORS:
+    elif rows == 16 and k >= _LONG_K and blocks * n <= 64 * HOPPER_MULTIPROCESSORS:
         tiles = HOPPER_FEW_BLOCKS
     elif is_sorted and not (rows == 160 and k >= _LONG_K):
         tiles = HOPPER_SORTED[rows]
@@ -87,7 +93,8 @@ def choose(architecture: str, blocks: int, rows: int, n: int, k: int, is_sorted:
         tiles = HOPPER_GATHERED[rows]
     if n >= tiles.columns and k >= tiles.depth:
         return tiles
-    return tiles._replace(
+    return replace(
+        tiles,
         columns=min(tiles.columns, max(64, 1 << (n - 1).bit_length())),
         depth=min(tiles.depth, max(32, 1 << (k - 1).bit_length())),
     )

@@ -5,16 +5,14 @@ from typing import TypeAlias
 
 import cuda.tile as ct
 
-from ..kernel import tile_kernel
+from ...kernel import tile_kernel
+from ..configs import SORTED, GemmConfig
 from .chaining import follow_previous
 
 Int: TypeAlias = ct.Constant[int]
-Bool: TypeAlias = ct.Constant[bool]
 Part = tuple[int, int]
 """The first row of a part of a block, and its number of rows."""
 ZERO = ct.PaddingMode.ZERO
-SORTED = 0
-"""As ROUTES_PER_ROW: the input has a row for each slot."""
 _LOG2_E = math.log2(math.e)
 
 
@@ -43,26 +41,14 @@ def grouped_gemm(
     slots: ct.Array,
     owners: ct.Array,
     route_weights: ct.Array | None,
-    N: Int,
-    K: Int,
-    ROUTES_PER_ROW: Int,
-    SORTED_OUT: Bool,
-    GATED: Bool,
-    BM: Int,
-    BN: Int,
-    BK: Int,
-    GROUP: Int,
-    SWAP: Bool,
-    PERSISTENT: Bool,
-    LATENCY: ct.Constant[int | None],
-    CHAINED: Bool,
+    config: ct.Constant[GemmConfig],
 ) -> None:
-    """Multiplies each block of slots by its expert.
-
-    With GATED, `weights` is [experts, 2, N, K], one MMA serves both halves, and the result is
-    silu(gate) * up.
-    """
-    if CHAINED:
+    """Multiplies each block of slots by its expert."""
+    N, K, ROUTES_PER_ROW, GATED = config.n, config.k, config.routes_per_row, config.gated
+    tiles = config.tiles
+    BM, BN, BK = config.rows, tiles.columns, tiles.depth
+    GROUP, SWAP, LATENCY = tiles.group, tiles.swap, tiles.latency
+    if config.chained:
         follow_previous()
     width = BN // 2 if GATED else BN
     columns = ct.cdiv(N, width)
@@ -97,7 +83,7 @@ def grouped_gemm(
             scale = route_weights.get_raw_memory().load_offset(route, mask=(route >= 0) & active)
             acc = acc * (scale[None, :] if SWAP else scale[:, None])
         result = acc.astype(out.dtype).transpose() if SWAP else acc.astype(out.dtype)
-        if SORTED_OUT:
+        if config.sorted_out:
             view, row = in_slot_order(out, m, part, width)
             view.store((row, n), result)
         else:
@@ -130,7 +116,7 @@ def grouped_gemm(
         for i in ct.static_iter(range(len(parts))):
             finish(m, n, parts[i], routes[i], active, accs[i])
 
-    if PERSISTENT:
+    if tiles.persistent:
         used = ct.gather(owners, owners.shape[0] - 1, check_bounds=False)
         for tile in range(ct.bid(0), used * columns, ct.num_blocks(0)):
             compute(tile, used)
