@@ -3,26 +3,26 @@
 import functools
 import inspect
 import operator
+import pkgutil
+import sys
 from collections.abc import Callable, Collection
 from typing import Any, overload
 
 import cuda.tile as ct
 
 from . import backends
-from .arrays import Stream, parse_stream
+from .arrays import Stream, Watch, parse_stream, write_marks
+from .arrays.torch_tensors import is_tracing, untraced
 from .backends.cuda.shortcuts import MISSES, Shortcuts
 from .compiler import frontend
-from .core import modes
+from .core import convention, modes
 from .core.arguments import Arguments
-from .core.backend import Grid, Launch
+from .core.backend import LARGEST_GRID, LARGEST_GRID_SIDE, Backend, Grid, Launch
 from .core.keys import CacheKey, Options
 from .core.parameters import Parameters
 from .core.specialization import Family
 from .errors import ArgumentError
 
-LARGEST_GRID = 2**24 - 1
-LARGEST_GRID_SIDE = 65535
-"""A GPU's limit along y and z."""
 _MOST_LAUNCHERS = 4096
 _INT = frozenset([int])
 
@@ -74,12 +74,16 @@ class TileKernel:
     def replace_hints(self, **options: Any) -> "TileKernel":
         """This kernel with other compile options. The two share their specializations."""
         merged = frontend.thaw_options(self._options) | options
-        frozen = frontend.freeze_options(self._family.function, merged)
+        return self._with_options(frontend.freeze_options(self._family.function, merged))
+
+    def _with_options(self, frozen: Options) -> "TileKernel":
         return self._variants.get(frozen) or self._variants.setdefault(
             frozen, TileKernel(self._family, frozen)
         )
 
     def __getitem__(self, config: Any) -> "Launcher":
+        if is_tracing():
+            return untraced(self.__getitem__)(config)
         plain = type(config) is int or (
             type(config) is tuple and _INT.issuperset(map(type, config))
         )
@@ -103,9 +107,37 @@ class TileKernel:
         name = self._family.parameters.kernel
         raise ArgumentError(f"Kernel {name} needs a grid. Launch it as {name}[grid](...).")
 
+    def __reduce__(self) -> Any:
+        """By reference, as a function is."""
+        function = self._family.function
+        found: Any = sys.modules.get(function.__module__)
+        for part in function.__qualname__.split("."):
+            found = getattr(found, part, None)
+        if found is self:
+            return function.__qualname__
+        if isinstance(found, TileKernel) and found._family is self._family:
+            return TileKernel._with_options, (found, self._options)
+        varying = self._family.parameters.do_not_specialize
+        if isinstance(found, ct.kernel | TileKernel):  # the name is another wrapper's
+            return _made_again, (
+                f"{function.__module__}:{function.__qualname__}",
+                varying,
+                self._options,
+            )
+        return _made_again, (function, varying, self._options)
+
+    def __deepcopy__(self, memo: Any) -> "TileKernel":
+        return self
+
     def __repr__(self) -> str:
         function = self._family.function
         return f"<tile_kernel {function.__module__}.{function.__qualname__}>"
+
+
+def _made_again(source: Any, do_not_specialize: Collection[str], options: Options) -> TileKernel:
+    found = pkgutil.resolve_name(source) if isinstance(source, str) else source
+    found = found._family.function if isinstance(found, TileKernel) else found
+    return tile_kernel(found, do_not_specialize=do_not_specialize)._with_options(options)
 
 
 def _grid(grid: Any) -> Grid:
@@ -132,19 +164,23 @@ class Launcher:
     ) -> None:
         self._kernel, self._grid, self._stream = kernel, grid, stream
         self._starts_early, self._arity = starts_early, kernel._family.parameters.arity
-        self._shortcuts = None if 0 in grid else kernel._shortcuts[starts_early]
+        is_ordinary = 0 not in grid and max(grid[1:]) <= LARGEST_GRID_SIDE
+        self._shortcuts = kernel._shortcuts[starts_early] if is_ordinary else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        if is_tracing():
+            return untraced(self.__call__)(*args, **kwargs)
         if kwargs or len(args) != self._arity:
             args = self._kernel._family.parameters.bind(self._grid, args, kwargs)
         if shortcuts := self._shortcuts:
             try:
                 if shortcuts.launch(self._grid, self._stream, args):
-                    return
+                    return None
             except MISSES:
                 pass
         if not modes.current.get().dry:
             self._launch(self._describe(args), args)
+        return None
 
     def with_options(self, *, programmatic_dependent_launch: bool = False) -> "Launcher":
         """This launch, allowed to start before the kernel ahead of it on its stream has ended."""
@@ -157,16 +193,23 @@ class Launcher:
         """Compiles and loads what these arguments need, and launches nothing."""
         arguments = self._arguments(args, kwargs)
         for backend in backends.resolve_for_warmup(arguments.device, self._stream):
+            backend.check_grid(self._grid)
             backend.warm(self._kernel._family.get(arguments.key))
         return arguments.key
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], None]:
         """A callable that launches with these arguments, which it keeps alive, already packed."""
         arguments = self._arguments(args, kwargs)
-        launch, general = self._request(arguments), functools.partial(self._launch, arguments)
-        if 0 in self._grid:
-            return general
-        return backends.resolve(arguments.device, self._stream).bind(launch) or general
+        launch, watch = self._request(arguments), Watch(arguments.views)
+        for view in arguments.views:
+            if view.is_copy:
+                raise view.stale_copy("`bind`")
+
+        def general() -> None:
+            watch.check()
+            self._launch(arguments)
+
+        return general if 0 in self._grid else self._backend(arguments).bind(launch) or general
 
     def _on(self, stream: Stream | None) -> "Launcher":
         return Launcher(self._kernel, self._grid, stream, self._starts_early) if stream else self
@@ -183,7 +226,15 @@ class Launcher:
 
     def _launch(self, arguments: Arguments, args: tuple[Any, ...] | None = None) -> None:
         launch = self._request(arguments)
-        if 0 not in self._grid:
-            code = backends.resolve(arguments.device, self._stream).launch(launch)
-            if args and self._shortcuts:
-                self._shortcuts.learn(args, launch, code)
+        if 0 in self._grid:
+            return
+        code = self._backend(arguments).launch(launch)
+        for mark, written in write_marks(convention.outputs(arguments, code.written)):
+            mark(written)
+        if args and self._shortcuts:
+            self._shortcuts.learn(args, launch, code)
+
+    def _backend(self, arguments: Arguments) -> Backend:
+        backend = backends.resolve(arguments.device, self._stream)
+        backend.check_grid(self._grid)
+        return backend

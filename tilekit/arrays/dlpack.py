@@ -13,7 +13,9 @@ _HOST_DEVICES, _CUDA_DEVICES = (1, 3), (2, 13)
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _NAMED = {6: "bool_", 10: "float8_e4m3fn", 12: "float8_e5m2", 14: "float8_e8m0fnu"}
 # A versioned tensor starts with its version, two pointers and its flags.
-_FLAGS_OFFSET, _VERSIONED_OFFSET, _READ_ONLY = 24, 32, 1
+_FLAGS_OFFSET, _VERSIONED_OFFSET, _READ_ONLY, _COPIED = 24, 32, 1, 2
+_UNORDERED = -1
+"""As a stream: the producer need not order anything."""
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -39,6 +41,9 @@ class _DLTensor(ctypes.Structure):
 
 
 class DLPack(Library):
+    read_only = "is read-only, or its DLPack export is a copy"
+    has_hooks = True
+
     def owns(self, array: Any) -> bool:
         return hasattr(array, "__dlpack__")
 
@@ -50,18 +55,35 @@ class DLPack(Library):
         return numba_arrays.empty(shape, dtype, 0)
 
     def describe(self, name: str, array: Any) -> View:
-        device_type, _ = array.__dlpack_device__()
-        if device_type not in _HOST_DEVICES + _CUDA_DEVICES:
-            raise ArgumentError(
-                f"Argument `{name}` is on DLPack device type {device_type}. Move it to the host"
-                " or to a CUDA device."
-            )
-        on_gpu = device_type in _CUDA_DEVICES
-        options = {"stream": driver.LEGACY_STREAM} if on_gpu else {}
+        view = self._export(name, array, _UNORDERED)
+        # Not every producer says that it copies. Two copies cannot share their address.
+        if view.span and self._export(name, array, _UNORDERED).address != view.address:
+            view.is_copy, view.writable = True, False
+        return view
+
+    def before_use(self, view: View, stream: int) -> None:
+        if not driver.is_capturing(stream):  # a graph cannot wait for work outside it
+            self._export(view.name, view.array, stream or driver.LEGACY_STREAM)
+        elif view.is_copy:
+            raise view.stale_copy("A CUDA graph")
+
+    def after_use(self, view: View, stream: int) -> None:
+        """The producer's later work is taken to be on the default stream."""
+        driver.order(stream, driver.LEGACY_STREAM)
+        driver.keep_alive(view.device, stream, view.owner)
+
+    def _export(self, name: str, array: Any, stream: int | None) -> View:
         try:
-            capsule = array.__dlpack__(max_version=(1, 0), **options)
-        except TypeError:  # a producer from before DLPack 1.0
-            capsule = array.__dlpack__(**options)
+            device_type, _ = array.__dlpack_device__()
+            if device_type not in _HOST_DEVICES + _CUDA_DEVICES:
+                raise BufferError(f"it is on DLPack device type {device_type}")
+            on_gpu = device_type in _CUDA_DEVICES
+            capsule = _capsule(array, {"stream": stream} if on_gpu else {})
+        except (BufferError, RuntimeError) as error:
+            raise ArgumentError(
+                f"Argument `{name}` cannot be exported through DLPack: {error}. Pass a whole array"
+                " that is on the host or on one CUDA device."
+            ) from error
         kind = _capsule_name(capsule)
         pointer, flags = _capsule_pointer(capsule, kind), 0
         if kind == b"dltensor_versioned":
@@ -80,6 +102,13 @@ class DLPack(Library):
             tuple(raw.strides[: raw.ndim]) if raw.strides else contiguous(shape),
             dtypes.require(name, dtype if raw.lanes == 1 else f"{dtype}x{raw.lanes}"),
             raw.device_id if on_gpu else HOST,
-            not flags & _READ_ONLY,
-            driver.LEGACY_STREAM if on_gpu else None,
+            writable=not flags & (_READ_ONLY | _COPIED),
+            is_copy=bool(flags & _COPIED),
         )
+
+
+def _capsule(array: Any, options: dict[str, Any]) -> Any:
+    try:
+        return array.__dlpack__(max_version=(1, 0), **options)
+    except TypeError:  # a producer from before DLPack 1.0
+        return array.__dlpack__(**options)

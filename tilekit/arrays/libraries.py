@@ -7,12 +7,14 @@ from ..errors import ArgumentError
 from .cuda_interface import CudaInterface
 from .cupy_arrays import CuPy
 from .dlpack import DLPack
+from .jax_arrays import Jax
+from .mapped_arrays import Mapped
 from .numpy_arrays import NUMPY
 from .spec import Specs
 from .torch_tensors import Torch
 from .view import View, contiguous, needs_copy
 
-LIBRARIES = (NUMPY, Torch(), Specs(), CuPy(), CudaInterface(), DLPack())
+LIBRARIES = (Mapped(), NUMPY, Torch(), Specs(), CuPy(), Jax(), CudaInterface(), DLPack())
 """The first that owns an array describes it."""
 
 

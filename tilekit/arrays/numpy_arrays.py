@@ -17,7 +17,16 @@ class NumPy(Library):
         address, read_only = array.__array_interface__["data"]
         strides = element_strides(name, array.strides, dtype)
         return View(
-            name, self, array, array, address, array.shape, strides, dtype, HOST, not read_only
+            name,
+            self,
+            array,
+            array.view(),
+            address,
+            array.shape,
+            strides,
+            dtype,
+            HOST,
+            not read_only,
         )
 
     def allocate(

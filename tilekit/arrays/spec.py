@@ -33,6 +33,55 @@ class ArraySpec:
         for field, value in (("shape", shape), ("strides", strides), ("dtype", dtype)):
             object.__setattr__(self, field, value)
 
+    # What launch wrappers read from arrays, under NumPy's names and under torch's.
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("A 0-d ArraySpec has no length.")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def stride(self, axis: int | None = None) -> Any:
+        return self.strides if axis is None else (self.strides or ())[axis]
+
+    def is_contiguous(self) -> bool:
+        return Specs().describe("self", self).is_contiguous
+
+    ndim, itemsize = property(dim), property(element_size)
+
+    @property
+    def size(self) -> "_Size":
+        return _Size(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel() * self.itemsize
+
+
+class _Size(int):
+    """The element count, as in NumPy. Called, it gives extents, as in torch."""
+
+    shape: tuple[int, ...]
+
+    def __new__(cls, shape: tuple[int, ...]) -> "_Size":
+        size = super().__new__(cls, math.prod(shape))
+        size.shape = shape
+        return size
+
+    def __call__(self, axis: int | None = None) -> Any:
+        return self.shape if axis is None else self.shape[axis]
+
 
 def _sizes(name: str, sizes: Any) -> tuple[int, ...]:
     try:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..errors import ArgumentError
+from .libraries import LIBRARIES
 from .view import Stream
 
 _HANDLE_ATTRIBUTES = ("cuda_stream", "ptr", "handle")
@@ -19,6 +20,9 @@ def parse_stream(stream: Any) -> Stream | None:
     else:
         if hasattr(stream, "__cuda_stream__"):
             handle = stream.__cuda_stream__()[1]
+        elif type(stream) is not int:
+            known = (library.stream_handle(stream) for library in LIBRARIES)
+            handle = next((found for found in known if found is not None), stream)
     if type(handle) is not int:
         if type(handle).__name__ == "c_void_p":
             handle = handle.value or 0
@@ -32,4 +36,4 @@ def parse_stream(stream: Any) -> Stream | None:
     device = getattr(stream, "device_index", None)
     if device is None and (device := getattr(stream, "device_id", -1)) < 0:
         device = None
-    return Stream(handle, device)
+    return Stream(handle, device, stream)

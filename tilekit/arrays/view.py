@@ -33,6 +33,9 @@ class View:
     writable: bool = True
     stream: int | None = None
     """The stream that the array itself says has work pending on it."""
+    is_copy: bool = False
+    """The library exported a copy, which later changes of the array do not reach."""
+    is_on_host_too: bool = False
 
     @property
     def itemsize(self) -> int:
@@ -51,9 +54,15 @@ class View:
         axes = zip(self.shape, self.strides, contiguous(self.shape), strict=True)
         return all(extent == 1 or stride == due for extent, stride, due in axes)
 
+    def stale_copy(self, holder: str) -> ArgumentError:
+        return ArgumentError(
+            f"Argument `{self.name}` is exported as a copy. {holder} would keep today's values."
+            " Pass an array that shares its memory."
+        )
+
     def on_host(self) -> np.ndarray:
         """A NumPy array over the same host memory."""
-        if type(self.owner) is np.ndarray:
+        if type(self.owner) is np.ndarray and self.owner.shape == self.shape:
             return self.owner
         dtype = dtypes.numpy_dtype(self.dtype)
         if 0 in self.shape:
@@ -72,6 +81,8 @@ class View:
 class Stream(NamedTuple):
     handle: int
     device: int | None = None
+    owner: Any = None
+    """Some libraries destroy a stream with its last reference."""
 
 
 class Probes(NamedTuple):
@@ -80,12 +91,18 @@ class Probes(NamedTuple):
     address: str
     traits: tuple[str, ...]
     """Everything else that its View depends on."""
+    lowest_address: int
+    """An address below this is suspect, and leaves the check to `describe`."""
 
 
 class Library:
     """The adapter for one array library. The defaults suit a library with no streams."""
 
     probes: Probes | None = None
+    read_only = "is read-only"
+    """How an error says that an array cannot be written."""
+    has_hooks = False
+    """Whether `before_use` or `after_use` does anything."""
 
     def owns(self, array: Any) -> bool:
         raise NotImplementedError
@@ -95,6 +112,28 @@ class Library:
 
     def current_stream(self) -> Callable[[int], int] | None:
         """The function from a device to its current stream, in whose order memory is freed."""
+        return None
+
+    def stream_handle(self, stream: Any) -> int | None:
+        """The handle of a stream of this library that does not show it as an attribute."""
+        return None
+
+    def manages_capture(self, stream: Stream | None) -> bool:
+        """Whether memory allocated while the stream is captured stays reserved for the graph."""
+        return False
+
+    def before_use(self, view: View, stream: int) -> None:
+        """Makes the stream wait for pending work that no stream of the view accounts for."""
+
+    def after_use(self, view: View, stream: int) -> None:
+        """Work that uses the array has been put on the stream."""
+
+    def base_address(self, view: View) -> Callable[[], int] | None:
+        """Says where the owner's memory is now, if it can be moved or freed while it is held."""
+        return None
+
+    def mark_written(self) -> Callable[[Sequence[Any]], None] | None:
+        """The function that tells the library that a kernel writes these arrays."""
         return None
 
     def allocate(

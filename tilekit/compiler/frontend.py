@@ -3,7 +3,7 @@
 import inspect
 import io
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -36,6 +36,11 @@ def unwrap(kernel: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
     """The function and options of a ct.kernel."""
     options = kernel._compiler_options
     return kernel._pyfunc, {name: getattr(options, name) for name in _DEFAULTS}
+
+
+def annotations(function: Callable[..., Any]) -> Sequence[Any]:
+    """For each parameter, cuTile's tree of tuple nodes and annotated leaves."""
+    return ct.kernel(function)._annotated_function.parameter_annotations
 
 
 def capability_queries() -> list[tuple[Any, str]]:

@@ -12,14 +12,16 @@ import cuda.tile as ct
 import numpy as np
 
 from .. import arrays
-from ..arrays import NOWHERE, View, dtypes
+from ..arrays import HOST, NOWHERE, View, dtypes
 from ..errors import ArgumentError
+from ..support import caller
 from .keys import Aggregate, ArrayKey, CacheKey, ConstantKey, Leaf, Options, ScalarKey, Sizes
 from .parameters import Parameters, Rule
 
 ALIGNMENT = 16
 """Addresses and strides are tested for this many bytes; lengths and scalars for this many."""
 _I32_MAX = 2**31 - 1
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 
 
 class Scalar(NamedTuple):
@@ -91,7 +93,7 @@ class Arguments:
         return None
 
     def _dataclass(self, name: str, rule: Rule, value: Any) -> Aggregate:
-        # Giving a field its hint would mean building the instance again inside the kernel.
+        # Fields have no hints: stored keys say so, and would no longer match.
         bare = rule._replace(hints=False)
         items = []
         for field in dataclasses.fields(value):
@@ -107,11 +109,16 @@ class Arguments:
             return ConstantKey.of(value)
         dtype, divisor = "bool_" if isinstance(value, bool) else "float32", 1
         if type(value) is int:
-            bits = 64 if rule.int64 else 32
+            bits = 64 if rule.scalar_int64 else 32
             if not -(1 << bits - 1) <= value < 1 << bits - 1:
-                cure = "Pass it in an array" if rule.int64 else "Annotate it with ct.ScalarInt64"
+                cure = "Pass it in an array" if bits == 64 else "Annotate it with ct.ScalarInt64"
                 raise ArgumentError(f"Argument `{name}` is {value}, beyond int{bits}. {cure}.")
             dtype, divisor = f"int{bits}", ALIGNMENT if rule.hints and not value % ALIGNMENT else 1
+        elif _FLOAT32_OVERFLOW <= abs(value) < math.inf:
+            caller.warn(
+                f"Argument `{name}` is {value}, which is infinite as the float32 that a kernel"
+                " receives. Pass it in a float64 array, or as a ct.Constant."
+            )
         self.values.append(Scalar(dtype, value))
         return ScalarKey(dtype, divisor)
 
@@ -168,6 +175,8 @@ def require_storage(views: Sequence[View]) -> None:
 
 def common_device(views: Sequence[View]) -> int:
     placed = {view.device: view for view in views if view.device != NOWHERE}
+    if HOST in placed and all(view.device < 0 or view.is_on_host_too for view in views):
+        return HOST
     if len(placed) > 1:
         places = (
             f"`{view.name}` is on {arrays.place_name(view.device)}" for view in placed.values()
@@ -221,7 +230,7 @@ def _array_key(
     strides: tuple[int, ...],
     aligned: bool,
 ) -> ArrayKey:
-    if not rule.int64 and max((0, *shape, *strides)) > _I32_MAX:
+    if not rule.index_int64 and max((0, *shape, *strides)) > _I32_MAX:
         raise ArgumentError(
             f"Argument `{name}` has shape {shape} and strides {strides}, beyond int32."
             " Annotate its parameter with ct.IndexedWithInt64."
@@ -242,7 +251,7 @@ def _array_key(
             extent_divisors[unit_axis] = 1 if shape[unit_axis] % ALIGNMENT else ALIGNMENT
     return ArrayKey(
         dtype,
-        "int64" if rule.int64 else "int32",
+        "int64" if rule.index_int64 else "int32",
         static_shape,
         static_strides,
         tuple(extent_divisors),

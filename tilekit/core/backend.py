@@ -5,10 +5,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..arrays import Stream
+from ..errors import ArgumentError
+from ..support import caller
 from .arguments import Arguments
 from .specialization import Code, Family, Specialization, Target
 
 Grid = tuple[int, int, int]
+LARGEST_GRID = 2**24 - 1
+LARGEST_GRID_SIDE = 65535
+"""A GPU's limit along y and z."""
 
 
 class Launch(NamedTuple):
@@ -37,6 +42,16 @@ class Backend(ABC):
     def multiprocessors(self) -> int | None:
         """None where the target is not a GPU at hand."""
         return None
+
+    def check_grid(self, grid: Grid) -> None:
+        if max(grid[1:]) > LARGEST_GRID_SIDE:
+            message = (
+                f"`grid` is {grid}, and a GPU allows at most {LARGEST_GRID_SIDE} blocks along y and"
+                " z. Put the long side along x."
+            )
+            if self.target.architecture:
+                raise ArgumentError(message)
+            caller.warn(message)
 
     def warm(self, specialization: Specialization) -> None:
         specialization.build(self.target, self.compile)

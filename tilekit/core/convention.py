@@ -36,7 +36,7 @@ def outputs(arguments: Arguments, written: Collection[int]) -> list[View]:
     for view in views:
         if not view.writable:
             raise ArgumentError(
-                f"Argument `{view.name}` is read-only, and kernel {arguments.key.kernel} stores to"
-                " it. Pass a writable array, such as a copy."
+                f"Argument `{view.name}` {view.library.read_only}, and kernel"
+                f" {arguments.key.kernel} stores to it. Pass a writable array, such as a copy."
             )
     return [view for view in views if view.span]

@@ -2,17 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Collection
-from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
 
 import cuda.tile as ct
 
+from ..compiler import frontend
 from ..errors import ArgumentError
 
 _GRID = "filled in by tilekit"
 ConstantGrid = Annotated[tuple[int, int, int], ct.ConstantAnnotation(), _GRID]
 """Annotates a parameter that callers leave out and that receives the grid, as a constant."""
-
-_INT64_SCALAR = get_args(ct.ScalarInt64)[1]
 
 
 class Rule(NamedTuple):
@@ -20,7 +19,8 @@ class Rule(NamedTuple):
 
     constant: bool = False
     hints: bool = True
-    int64: bool = False
+    scalar_int64: bool = False
+    index_int64: bool = False
     static_shape: tuple[int, ...] = ()
     static_strides: tuple[int, ...] = ()
     items: "tuple[Rule, ...] | None" = None
@@ -37,45 +37,38 @@ class Rule(NamedTuple):
         return self.items * count if self.repeats else self.items
 
 
-def _rule(annotation: Any, rule: Rule) -> Rule:
-    if get_origin(annotation) is Annotated:
-        annotation, *marks = get_args(annotation)
-        for mark in marks:
-            mark = mark.element if isinstance(mark, ct.ListAnnotation) else mark
-            if isinstance(mark, ct.ConstantAnnotation):
-                rule = rule._replace(constant=True)
-            elif isinstance(mark, type(_INT64_SCALAR)):
-                rule = rule._replace(int64=mark.dtype == ct.int64)
-            elif isinstance(mark, ct.ArrayAnnotation):
-                rule = rule._replace(
-                    int64=mark.index_dtype == ct.int64,
-                    static_shape=mark.static_shape_dims,
-                    static_strides=mark.static_stride_dims,
-                )
-    if get_origin(annotation) is not tuple:
-        return rule
-    items = get_args(annotation)
-    rules = tuple(_rule(item, rule) for item in items if item is not ...)
-    return rule._replace(items=rules, repeats=... in items)
+def _rule(node: Any, hints: bool) -> Rule:
+    """From cuTile's own reading of an annotation, so that it reaches no further than there."""
+    if node.KIND != "leaf":
+        repeats = node.KIND == "homogeneous_tuple"
+        items = tuple(_rule(item, hints) for item in ([node.each] if repeats else node.items))
+        return Rule(hints=hints, items=items, repeats=repeats)
+    array = (node.list.element if node.list else node.array) or ct.ArrayAnnotation()
+    return Rule(
+        node.constant,
+        hints,
+        scalar_int64=bool(node.scalar and node.scalar.dtype == ct.int64),
+        index_int64=array.index_dtype == ct.int64,
+        static_shape=array.static_shape_dims,
+        static_strides=array.static_stride_dims,
+    )
 
 
 class Parameters:
     def __init__(self, function: Callable[..., Any], do_not_specialize: Collection[str]) -> None:
         self.kernel = function.__name__
         declared = inspect.signature(function).parameters
-        self.annotations = get_type_hints(function, include_extras=True)
-        self.names = tuple(declared)
+        annotations = get_type_hints(function, include_extras=True)
+        self.names, self.do_not_specialize = tuple(declared), tuple(do_not_specialize)
         self._keyword_only = {name for name, p in declared.items() if p.kind is p.KEYWORD_ONLY}
         if unknown := set(do_not_specialize) - set(declared):
             raise ArgumentError(
                 f"`do_not_specialize` names {sorted(unknown)}, which {self.kernel} does not have."
                 f" Choose from {list(declared)}."
             )
-        self.rules = tuple(
-            _rule(self.annotations.get(name), Rule(hints=name not in do_not_specialize))
-            for name in declared
-        )
-        self.grids = {n for n in declared if _GRID in get_args(self.annotations.get(n))}
+        nodes = zip(declared, frontend.annotations(function), strict=True)
+        self.rules = tuple(_rule(node, name not in do_not_specialize) for name, node in nodes)
+        self.grids = {n for n in declared if _GRID in get_args(annotations.get(n))}
         passed = [parameter for name, parameter in declared.items() if name not in self.grids]
         self._signature = inspect.Signature(passed)
         by_position = len(passed) == len(declared) and not self._keyword_only

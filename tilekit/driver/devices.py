@@ -26,8 +26,13 @@ class Device(NamedTuple):
 
 
 @cache
+def device_count() -> int:
+    return get("cuDeviceGetCount")
+
+
+@cache
 def device(number: int) -> Device:
-    if not 0 <= number < (count := get("cuDeviceGetCount")):
+    if not 0 <= number < (count := device_count()):
         raise GpuError(f"`device` is {number}, and this process sees {count} GPU(s). Choose one.")
     name = ctypes.create_string_buffer(256)
     call("cuDeviceGetName", name, len(name), number)
@@ -42,7 +47,7 @@ def device(number: int) -> Device:
 
 def architectures() -> set[str]:
     """Those of every GPU that this process sees."""
-    numbers = range(get("cuDeviceGetCount"))
+    numbers = range(device_count())
     digits = ([get("cuDeviceGetAttribute", part, n) for part in (_MAJOR, _MINOR)] for n in numbers)
     return {f"sm_{major}{minor}" for major, minor in digits}
 

@@ -7,13 +7,13 @@ from ctypes import byref, c_int
 from .libcuda import call, check, get, library
 
 LEGACY_STREAM = 1
-_NOT_READY = 600
+_NOT_READY, _CAPTURE_IMPLICIT = 600, 906
 _CAPTURE_RELAXED = 2
 _EVENT_WITHOUT_TIMING = 2
 
 
 def is_capturing(stream: int) -> bool:
-    # The legacy stream is never captured, and may not even be asked while another stream is.
+    # The legacy stream is never captured, and asking can fail while another stream is.
     if stream <= LEGACY_STREAM:
         return False
     status = c_int()
@@ -48,8 +48,18 @@ def order(earlier: int, later: int) -> None:
     """Makes future work on `later` wait for the work already on `earlier`."""
     if (earlier or LEGACY_STREAM) == (later or LEGACY_STREAM):
         return
-    # A graph cannot wait for work outside it, nor the other way round.
-    if is_capturing(earlier) == is_capturing(later):
-        event = record_event(earlier)
-        call("cuStreamWaitEvent", later, event, 0)
-        call("cuEventDestroy_v2", event)
+    if is_capturing(earlier) != is_capturing(later):
+        return  # a graph cannot wait for work outside it, nor the other way round
+    if min(earlier, later) <= LEGACY_STREAM and _legacy_is_barred():
+        if later <= LEGACY_STREAM:
+            with outside_capture():
+                call("cuStreamSynchronize", earlier)
+        return
+    event = record_event(earlier)
+    call("cuStreamWaitEvent", later, event, 0)
+    call("cuEventDestroy_v2", event)
+
+
+def _legacy_is_barred() -> bool:
+    """While any thread captures a blocking stream, touching the legacy one would ruin its graph."""
+    return library().cuStreamIsCapturing(LEGACY_STREAM, c_int()) == _CAPTURE_IMPLICIT

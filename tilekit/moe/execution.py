@@ -3,7 +3,7 @@
 from typing import Any
 
 from .. import backends, driver
-from ..arrays import ArraySpec, View, dtypes, parse_stream
+from ..arrays import ArraySpec, Stream, View, dtypes, parse_stream
 from ..backends.cuda import streams
 from ..core.arguments import common_device, require_storage
 from ..serving import operations
@@ -21,17 +21,43 @@ def run(request: Request, stream: Any) -> dict[str, Any]:
     work = plan(request.operation, request.tokens, machine)
     arrays = {view.name: _seen_as(view, work.arrays[view.name]) for view in request.views}
     arrays |= request.tables()
+    allocated = []
     for name, spec in work.arrays.items():
         if name not in arrays:
             dtype = dtypes.require(name, spec.dtype)
             arrays[name] = model.library.allocate(model, spec.shape, dtype, stream)
+            allocated.append(arrays[name])
     for step in work.steps:
         step.launcher._on(stream)(*step.arguments(arrays))
     if work.steps:
         operations.record(request.operation, range(request.tokens, request.tokens + 1))
-        if device >= 0 and not model.library.current_stream():
-            driver.keep_alive(device, streams.choose(stream, [model], device), arrays)
+        if device >= 0:
+            _keep_alive(request, arrays, allocated, stream)
     return arrays
+
+
+def home_of_tables(ids: View, stream: Any) -> int | None:
+    """The stream in whose order a routing's tables are freed. None if that is no concern."""
+    if ids.device < 0:
+        return None
+    handle = streams.choose(stream := parse_stream(stream), [ids], ids.device)
+    return None if driver.is_capturing(handle) and ids.library.manages_capture(stream) else handle
+
+
+def _keep_alive(
+    request: Request, arrays: dict[str, Any], allocated: list[Any], stream: Stream | None
+) -> None:
+    """The caller never sees the workspaces or the tables, so it cannot keep them."""
+    model, routes = request.views[0], request.routes
+    handle = streams.choose(stream, [model], model.device)
+    tables = routes.tables if routes and routes.home is not None else []
+    if driver.is_capturing(handle):
+        if memory := tables + ([] if model.library.manages_capture(stream) else allocated):
+            driver.keep_with_graph(handle, memory)
+    elif not model.library.current_stream():
+        driver.keep_alive(model.device, handle, arrays)
+    elif routes and tables and routes.home != handle:
+        driver.keep_alive(model.device, handle, tables)
 
 
 def _seen_as(view: View, spec: ArraySpec) -> Any:

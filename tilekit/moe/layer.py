@@ -28,7 +28,7 @@ def expert_layer(
     if is_traced(input):
         from . import torch_ops
 
-        result = torch_ops.layer(input, *weights, route_weights, *routes[1:], allow_large_weights)
+        result = torch_ops.layer(input, *weights, route_weights, *routes[1:4], allow_large_weights)
         return result if out is None else out.copy_(result)
     request = requests.layer(input, *weights, routes, route_weights, out, allow_large_weights)
     result = execution.run(request, stream)["out"]

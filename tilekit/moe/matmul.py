@@ -38,7 +38,7 @@ def routed_grouped_matmul(
         from . import torch_ops
 
         result = torch_ops.matmul(
-            input, expert_weights, route_weights, *routes[1:], by_token, allow_large_weights
+            input, expert_weights, route_weights, *routes[1:4], by_token, allow_large_weights
         )
         return result if out is None else out.copy_(result)
     request = requests.matmul(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from ..kernel import LARGEST_GRID, LARGEST_GRID_SIDE
+from ..core.backend import LARGEST_GRID, LARGEST_GRID_SIDE
 from ..serving.operations import Spec
 from . import configs
 from .configs import SORTED, GemmConfig

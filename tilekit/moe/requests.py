@@ -22,6 +22,8 @@ class Routes(NamedTuple):
     top_k: int
     experts: int
     tables: list[Any]
+    home: int | None = None
+    """The stream that the tables were allocated on, if they must be kept alive off it."""
 
 
 class Request(NamedTuple):
@@ -67,7 +69,7 @@ def matmul(
     out: Any,
     allow_large_weights: bool,
 ) -> Request:
-    tokens, top_k, experts, _ = routes
+    tokens, top_k, experts = routes[:3]
     weights = checks.weights("expert_weights", expert_weights, experts, allow_large_weights)
     (_, n, k), mode = weights.shape, "TOKEN_ROWS" if by_token else "ROUTED_ROWS"
     reason = f"the routing's rows in mode {mode}, by in_features of `expert_weights`"
@@ -91,7 +93,7 @@ def layer(
     out: Any,
     allow_large_weights: bool,
 ) -> Request:
-    tokens, top_k, experts, _ = routes
+    tokens, top_k, experts = routes[:3]
     gate_up = checks.weights("gate_up_weights", gate_up_weights, experts, allow_large_weights)
     down = checks.weights("down_weights", down_weights, experts, allow_large_weights)
     (_, width, inner), hidden = down.shape, gate_up.shape[2]

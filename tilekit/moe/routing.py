@@ -17,6 +17,7 @@ class MoeRouting:
     """
 
     def __init__(self, topk_ids: Any, num_experts: int, *, stream: Any = None) -> None:
+        self._home = None
         if is_traced(topk_ids):
             from . import torch_ops
 
@@ -28,6 +29,7 @@ class MoeRouting:
                 tables = [topk_ids] * len(TABLES)  # warm-up needs only their device
             else:
                 tables = list(map(execution.run(request, stream).get, TABLES))
+                self._home = execution.home_of_tables(request.views[0], stream)
         self.tokens, self.top_k, self.num_experts = tokens, top_k, num_experts
         self._tables = tables
 
@@ -41,4 +43,6 @@ def routes_of(routing: Any) -> Routes:
         raise ArgumentError(
             f"Argument `routing` is a {type(routing).__name__}. Pass MoeRouting(topk_ids, experts)."
         )
-    return Routes(routing.tokens, routing.top_k, routing.num_experts, routing._tables)
+    return Routes(
+        routing.tokens, routing.top_k, routing.num_experts, routing._tables, routing._home
+    )

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
+from operator import call
 
 from ... import driver
-from ...arrays import HOST
+from ...arrays import HOST, Watch, write_marks
 from ...core import convention, modes
 from ...core.arguments import Arguments, ArrayList
 from ...core.backend import Backend, Launch
@@ -56,15 +57,18 @@ class CudaBackend(Backend):
                 packed = Packed(cubin, device, placed, launch.starts_early, upload)
                 packed.aim(launch.grid, stream).launch()
 
-        with driver.on_device(device):
+        # Another thread's capture would otherwise forbid this one to allocate or to wait.
+        with driver.on_device(device), driver.outside_capture():
             cubin = self._cubin(launch, stream)
             outputs = convention.outputs(arguments, cubin.written)
             if arguments.device == HOST:
                 with staging.copied_to_device(arguments.views, outputs, device, stream) as copies:
                     submit(arguments.moved(copies, device))
             else:
-                with streams.ordered(stream, streams.pending(arguments.views, launch.stream)):
-                    submit(arguments)
+                others = streams.pending(arguments.views, launch.stream)
+                streams.acquire(arguments.views, stream, others)
+                submit(arguments)
+                streams.release(arguments.views, stream, others)
         return cubin
 
     def bind(self, launch: Launch) -> Callable[[], None] | None:
@@ -73,17 +77,25 @@ class CudaBackend(Backend):
         stream = streams.choose(launch.stream, views, device)
         with driver.on_device(device):
             cubin = self._cubin(launch, stream)
-        convention.outputs(arguments, cubin.written)
+        marks = write_marks(convention.outputs(arguments, cubin.written))
         if arguments.device < 0 or any(isinstance(v, ArrayList) for v in arguments.values):
+            return None
+        if any(view.library.has_hooks for view in views):
             return None
         if any(view.stream and view.stream != (stream or driver.LEGACY_STREAM) for view in views):
             return None
         currents = (view.library.current_stream() for view in views)
         follows = None if launch.stream else next(filter(None, currents), None)
         current = partial(follows, device) if follows else stream.__int__
+        watch = Watch(views)
+        probes, addresses = watch.probes, watch.addresses
         by_stream: dict[int, Callable[[], None]] = {}
 
         def bound() -> None:
+            if [*map(call, probes)] != addresses:
+                watch.check()
+            for mark, written in marks:
+                mark(written)
             try:
                 submit = by_stream[current()]
             except KeyError:

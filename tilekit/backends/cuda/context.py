@@ -71,14 +71,12 @@ class CutileContext:
         named = arrays.parse_stream(stream)
         others = {named.handle} if named else set(map(streams.home, views))
         with driver.on_device(self.device_index):
-            for other in others:
-                driver.order(other, self.cuda_stream)
+            streams.acquire(views, self.cuda_stream, others)
         try:
             yield
         finally:
             with driver.on_device(self.device_index):
-                for other in others:
-                    driver.order(self.cuda_stream, other)
+                streams.release(views, self.cuda_stream, others)
             driver.keep_alive(self.device_index, self.cuda_stream, views)
 
 

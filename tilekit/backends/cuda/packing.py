@@ -18,6 +18,7 @@ from .cubins import Cubin
 # CUlaunchConfig: grid, block, no shared memory and the stream; then attributes and their count.
 _CONFIG, _ATTRIBUTES = "6I8xQ", "QQ"
 _SLOT = 8
+_NO_CONTEXT = 201
 _FORMATS = {"bool_": "?7x", "int32": "i4x", "int64": "q", "float32": "f4x"}
 # A CUlaunchAttribute that turns programmatic stream serialization on.
 _EARLY_START = (ctypes.c_uint64 * 9)(6, 1)
@@ -73,20 +74,22 @@ class Packed:
             None,
         )
         self._launch, self._get_device = _untyped("cuLaunchKernelEx"), _untyped("cuCtxGetDevice")
-        self._current = (ctypes.c_int * 1)()
+        self._current, self._must_ask = (ctypes.c_int * 1)(), driver.device_count() > 1
 
     def aim(self, grid: tuple[int, int, int], stream: int) -> "Packed":
         self.fill(self.memory, 0, *self.variables, *grid, 1, 1, 1, stream)
         return self
 
     def launch(self) -> None:
-        if self._get_device(self._current) or self._current[0] != self.device:
+        # With one GPU, any context will do, and a thread with none finds out by failing.
+        if self._must_ask and (self._get_device(self._current) or self._current[0] != self.device):
+            status = _NO_CONTEXT
+        elif not (status := self._launch(*self._call)):
+            return
+        if status == _NO_CONTEXT:
             with driver.on_device(self.device):
                 status = self._launch(*self._call)
-        else:
-            status = self._launch(*self._call)
-        if status:
-            driver.check("The launch", status)
+        driver.check("The launch", status)
 
 
 @cache

@@ -7,16 +7,17 @@ cost more than the driver's launch. It names them by position, so no parameter's
 import dataclasses
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
 from itertools import combinations
+from operator import itemgetter
 from threading import get_ident
 from typing import Any
 
 import cuda.tile as ct
 
 from ...arrays import View
-from ...core import freezing, modes
+from ...core import convention, freezing, modes
 from ...core.arguments import ALIGNMENT
 from ...core.backend import Launch
 from ...core.parameters import Parameters, Rule
@@ -41,7 +42,9 @@ def launch(grid, stream, args):
     if mode() is not default or environment(backend, cuda) != cuda:
         return False
     {addresses}
-    packed, spans, overlaps, needs_freeze, _ = known[{traits}]
+    packed, spans, overlaps, needs_freeze, written, _ = known[{traits}]
+    if {suspect}:
+        describe_again(args)
     if ({overlaps}) != overlaps or (needs_freeze and not freezes):
         return False
     if stream is None:
@@ -51,6 +54,7 @@ def launch(grid, stream, args):
     else:
         return False
     packed.fill(packed.memory, 0, {variables} *grid, 1, 1, 1, handle)
+    mark_written(written(args))
     packed.launch()
     totals.hits += 1
     return True
@@ -74,6 +78,7 @@ class Shortcuts:
         if types not in self._scopes:
             self._scopes[types] = self._generate(args, views)
             self.launch = self._scopes[types]["launch"]
+        outputs = convention.outputs(arguments, code.written)
         known = self._scopes[types]["known"]
         if len(known) >= _MOST_SHORTCUTS:
             known.clear()
@@ -82,6 +87,7 @@ class Shortcuts:
             [view.span for view in views],
             tuple(-b.span < b.address - a.address < a.span for a, b in combinations(views, 2)),
             code.key != arguments.key,  # another key's code, which only `frozen` allows
+            _picker([self._parameters.names.index(view.name) for view in outputs]),
             list(filter(dataclasses.is_dataclass, args)),  # known by id, which must stay theirs
         )
 
@@ -125,6 +131,7 @@ class Shortcuts:
             other_types=" or ".join(f"type({name}) is not {name}_type" for name in names),
             addresses="; ".join(f"{a}_at = {library.probes.address.format(a)}" for a in arrays),
             traits=", ".join(traits),
+            suspect=" or ".join(f"{a}_at < {library.probes.lowest_address}" for a in arrays),
             overlaps="".join(overlaps),
             variables="".join(f"{variable}, " for variable in variables),
         )
@@ -133,6 +140,12 @@ class Shortcuts:
             "cuda": _CUDA,
             "current_stream": library.current_stream(),
             "default": modes.DEFAULT,
+            "describe_again": lambda args: [
+                library.describe(name, arg)
+                for name, arg in zip(self._parameters.names, args, strict=True)
+                if library.owns(arg)
+            ],
+            "mark_written": library.mark_written() or len,
             "environment": _ENVIRONMENT.get,
             "freezes": freezing.blocks,
             "known": {},
@@ -144,6 +157,12 @@ class Shortcuts:
         }
         exec(source, scope)
         return scope
+
+
+def _picker(positions: list[int]) -> Callable[[tuple[Any, ...]], Sequence[Any]]:
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
 def _is_plain(rule: Rule, value: Any) -> bool:

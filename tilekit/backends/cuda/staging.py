@@ -53,8 +53,7 @@ def download(views: list[View], stream: Stream | None = None) -> dict[View, View
     device = views[0].device
     with driver.on_device(device):
         handle = streams.choose(stream, views, device)
-        for earlier in streams.pending(views, stream):
-            driver.order(earlier, handle)
+        streams.acquire(views, handle, streams.pending(views, stream))
         return mirror(views, HOST, allocate_on_host, copier(handle))
 
 

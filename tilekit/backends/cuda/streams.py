@@ -1,7 +1,6 @@
 """Which stream a launch goes on, and which others it must be ordered with."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 
 from ... import driver
 from ...arrays import Stream, View
@@ -37,13 +36,17 @@ def pending(views: Sequence[View], stream: Stream | None) -> set[int]:
     return {view.stream for view in views if view.stream}
 
 
-@contextmanager
-def ordered(stream: int, others: Collection[int]) -> Iterator[None]:
-    """Work inside the block comes after what is on the other streams, and before what follows."""
+def acquire(views: Sequence[View], stream: int, others: Collection[int]) -> None:
+    """Makes the stream wait for the other streams, and for the arrays' pending work."""
     for other in others:
         driver.order(other, stream)
-    try:
-        yield
-    finally:
-        for other in others:
-            driver.order(stream, other)
+    for view in views:
+        view.library.before_use(view, stream)
+
+
+def release(views: Sequence[View], stream: int, others: Collection[int]) -> None:
+    """Makes later work on the other streams, and on the arrays, wait for the stream."""
+    for other in others:
+        driver.order(stream, other)
+    for view in views:
+        view.library.after_use(view, stream)
