@@ -1,7 +1,10 @@
 """The decorator and its arguments, on both backends."""
 
+import copy
 import linecache
+import pickle
 from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated
 
 import cuda.tile as ct
 import ml_dtypes
@@ -201,7 +204,8 @@ def test_numpy_scalars():
     x = np.ones(4)
     scale[1](x, np.float32(2.5), np.int64(16), np.bool_(True), np.int8(4))
     assert x.tolist() == [-18.5] * 4
-    scale[1](x, 1e39, 0, False, 4)
+    with pytest.warns(RuntimeWarning, match="`factor` is 1e.39, which is infinite"):
+        scale[1](x, 1e39, 0, False, 4)
     assert x.tolist() == [-np.inf] * 4
 
 
@@ -321,3 +325,75 @@ def test_the_reference_package_stands_alone(python):
         assert not {"tilekit", "cuda.tile"} & set(sys.modules)
     """
     assert python(script=script).returncode == 0
+
+
+def test_the_gpu_backend_needs_no_interpreter(python):
+    script = """
+        import sys, cuda.tile as ct, numpy as np, tilekit
+        @tilekit.tile_kernel
+        def mark(out):
+            ct.store(out, (), 1.0)
+        with tilekit.backend("cuda", target=tilekit.gpu_status().architecture or "sm_90"):
+            (mark[1] if tilekit.gpu_status() else mark[1].warmup)(np.zeros(()))
+        print([name for name in sys.modules if "interpreter" in name and "tilekit" in name])
+    """
+    assert python(script=script).stdout == "[]\n"
+
+
+@tile_kernel
+def mark_rows(out):
+    ct.scatter(out, ct.bid(1), 1)
+
+
+def test_a_grid_too_wide_for_a_gpu_is_refused_under_a_target_and_else_warns():
+    out = np.zeros(2**16, np.int32)
+    for backend in ("reference", "cuda"):
+        for call in (mark_rows[1, 2**16], mark_rows[1, 1, 2**16].warmup):
+            with tilekit.backend(backend, "sm_90"), pytest.raises(TilekitError, match="65535"):
+                call(out)
+    assert not out.any()
+    with pytest.warns(RuntimeWarning, match="at most 65535 blocks along y"):
+        mark_rows[1, 2**16](out)
+    assert out.all()
+
+
+@pytest.mark.gpu
+def test_a_warm_kernel_refuses_a_grid_too_wide():
+    mark_rows[1, 2**16 - 1](out := torch.zeros(2**16, dtype=torch.int32, device="cuda"))
+    with pytest.raises(TilekitError, match="`grid`"):
+        mark_rows[1, 2**16](out)
+    assert out.sum() == 2**16 - 1
+
+
+@ct.kernel(occupancy=2)
+def plain_mark(out):
+    ct.store(out, (0,), 1.0)
+
+
+def test_kernels_pickle_by_reference():
+    for kernel in (copy2d, copy2d.replace_hints(occupancy=2)):
+        assert pickle.loads(pickle.dumps(kernel)) is copy.deepcopy(kernel) is kernel
+    pairs = [
+        (new_add(occupancy=4, do_not_specialize="a"), vectors()),
+        (tile_kernel(plain_mark), [1]),
+    ]
+    for kernel, args in pairs:
+        assert pickle.loads(pickle.dumps(kernel))[1].key(*args) == kernel[1].key(*args)
+
+
+def test_annotations_reach_only_what_they_reach_in_cutile():
+    wide = ct.ArrayAnnotation(index_dtype=ct.int64, static_shape_dims=(0,))
+
+    @tile_kernel
+    def annotated(
+        around: Annotated[tuple[ct.Array, int], wide], inside: tuple[ct.IndexedWithInt64, int]
+    ):
+        ct.store(inside[0], (0,), around[0].shape[0] + around[1] + inside[1])
+
+    a, out = np.zeros(5), np.zeros(1, np.int64)
+    annotated[1]((a, 1), (out, 2))
+    (key,) = annotated.specializations
+    assert out == 8 and key == annotated[1].key((np.zeros(7), 1), (out, 2))
+    assert key.dtypes["around[1]"] == key.dtypes["inside[1]"] == "int32"
+    with pytest.raises(TilekitError, match=r"`around\[0\]`.*beyond int32"):
+        annotated[1].key((ArraySpec(2**31, "int8"), 1), (ArraySpec(2**31, "int8"), 2))

@@ -83,6 +83,7 @@ def test_the_same_bits_as_ct_launch(add):
     assert torch.equal(ours, theirs)
 
 
+@pytest.mark.filterwarnings("ignore:Argument `factor` is 1e")
 def test_repeated_launches_notice_every_change():
     @tile_kernel
     def axpy(x, y, factor, shift, TILE: ct.Constant[int]):

@@ -1,6 +1,7 @@
 """Finding and running tileiras, and the persistent cache."""
 
 import errno
+import json
 import os
 import shutil
 import stat
@@ -176,3 +177,54 @@ def test_processes_share_one_compile_and_never_a_stale_one(tmp_path, python):
 def test_a_stored_entry_still_opens():
     (entry,) = jit_cache.entries(STORED)
     assert (entry.kernel, entry.architecture) == ("scale", "sm_90")
+
+
+def test_a_failure_says_whether_the_installation_or_the_kernel_is_at_fault(
+    tmp_path, monkeypatch, python
+):
+    real = tileiras.locate()[0]
+    picky = f'grep -q add_body "$1" && exit 5; exec {real} "$@"'
+    for name, action, blame in (
+        ("picky", picky, "this kernel is"),
+        ("broken", "exit 5", "installation is"),
+    ):
+        monkeypatch.setenv("CUTILE_TILEIRAS_PATH", str(fake_compiler(tmp_path / name, action)))
+        with pytest.raises(TilekitError, match=f"{blame} at fault"):
+            compiles()
+        facts = json.loads(
+            python("-m", "tilekit", "doctor", "--json", CUDA_VISIBLE_DEVICES="").stdout
+        )
+        assert facts["tileiras"]["ok"] == (name == "picky")
+
+
+@pytest.mark.parametrize(("version", "target"), [("13.2.1", "sm_80"), ("13.3.1", "sm_90")])
+def test_moe_compiles_to_the_bytecode_of_older_compilers(tmp_path, python, version, target):
+    action = f'exec {tileiras.locate()[0]} "$@"'
+    script = f"""
+        import tilekit, tilekit.moe
+        weights = [tilekit.ArraySpec((8, n, 64), "bfloat16") for n in (128, 64)]
+        with tilekit.backend("cuda", target="{target}"):
+            print(tilekit.moe.warmup_token_counts(1, 2, weights[0], down_weights=weights[1]))
+    """
+    result = python(script=script, CUTILE_TILEIRAS_PATH=fake_compiler(tmp_path, action, version))
+    assert "warm, 0 failed" in result.stdout
+
+
+def test_the_moe_code_for_the_oldest_compiler_is_right(python):
+    """The interpreter reads the newest bytecode only, so the kernels are told another version."""
+    script = """
+        import sys, types, numpy as np, tilekit
+        from ml_dtypes import bfloat16
+        from tilekit.moe import MoeRouting, expert_layer, kernels
+        rng = np.random.default_rng(0)
+        x, gate_up, down = (rng.random(s).astype(bfloat16) for s in ((260, 8), (2, 16, 8), (2, 8, 8)))
+        routing, scales = MoeRouting(rng.integers(0, 2, (260, 1)), 2), np.ones((260, 1), np.float32)
+        if sys.argv[1:]:
+            exporting = types.ModuleType("exporting")
+            exporting.get = lambda: "13.2"
+            kernels.gemm.frontend = types.ModuleType("frontend")
+            kernels.gemm.frontend.exporting = exporting
+        with tilekit.sanitize():
+            print(expert_layer(x, gate_up, down, routing, scales).tolist())
+    """
+    assert python(script=script).stdout == python("script.py", "oldest").stdout

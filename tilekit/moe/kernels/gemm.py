@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 import cuda.tile as ct
 
+from ...compiler import frontend
 from ...kernel import tile_kernel
 from ..configs import SORTED, GemmConfig
 from .chaining import follow_previous
@@ -58,6 +59,9 @@ def grouped_gemm(
     step = extra if extra else BM
 
     def in_slot_order(array: ct.Array, m: int, part: Part, size: int) -> tuple[ct.TiledView, int]:
+        if ct.static_eval(frontend.exporting.get() == "13.2"):  # it has no traversal_steps
+            own = array.slice(0, m * BM + part[0], m * BM + part[0] + part[1])
+            return own.tiled_view((part[1], size), padding_mode=ZERO), 0
         view = array.tiled_view((part[1], size), padding_mode=ZERO, traversal_steps=(step, size))
         return view, m * (BM // step) + part[0] // step
 
