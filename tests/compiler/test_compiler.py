@@ -217,7 +217,8 @@ def test_the_moe_code_for_the_oldest_compiler_is_right(python):
         from ml_dtypes import bfloat16
         from tilekit.moe import MoeRouting, expert_layer, kernels
         rng = np.random.default_rng(0)
-        x, gate_up, down = (rng.random(s).astype(bfloat16) for s in ((260, 8), (2, 16, 8), (2, 8, 8)))
+        shapes = (260, 8), (2, 16, 8), (2, 8, 8)
+        x, gate_up, down = (rng.random(shape).astype(bfloat16) for shape in shapes)
         routing, scales = MoeRouting(rng.integers(0, 2, (260, 1)), 2), np.ones((260, 1), np.float32)
         if sys.argv[1:]:
             exporting = types.ModuleType("exporting")

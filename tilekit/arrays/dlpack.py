@@ -55,9 +55,12 @@ class DLPack(Library):
         return numba_arrays.empty(shape, dtype, 0)
 
     def describe(self, name: str, array: Any) -> View:
-        view = self._export(name, array, _UNORDERED)
+        try:
+            view = self._export(name, array, stream := _UNORDERED)
+        except ArgumentError:  # some producers take every number for a real stream
+            view = self._export(name, array, stream := driver.LEGACY_STREAM)
         # Not every producer says that it copies. Two copies cannot share their address.
-        if view.span and self._export(name, array, _UNORDERED).address != view.address:
+        if view.span and self._export(name, array, stream).address != view.address:
             view.is_copy, view.writable = True, False
         return view
 

@@ -13,21 +13,11 @@ class NumPy(Library):
         return isinstance(array, np.ndarray)
 
     def describe(self, name: str, array: Any) -> View:
-        dtype = dtypes.require(name, array.dtype)
-        address, read_only = array.__array_interface__["data"]
-        strides = element_strides(name, array.strides, dtype)
-        return View(
-            name,
-            self,
-            array,
-            array.view(),
-            address,
-            array.shape,
-            strides,
-            dtype,
-            HOST,
-            not read_only,
-        )
+        plain = np.ndarray.view(array, np.ndarray)
+        dtype = dtypes.require(name, plain.dtype)
+        address, read_only = plain.__array_interface__["data"]
+        layout = plain.shape, element_strides(name, plain.strides, dtype)
+        return View(name, self, array, plain, address, *layout, dtype, HOST, not read_only)
 
     def allocate(
         self, model: View, shape: tuple[int, ...], dtype: str, stream: Stream | None
