@@ -3,16 +3,16 @@
 import functools
 import inspect
 import operator
-import pkgutil
 import sys
 from collections.abc import Callable, Collection
+from importlib import import_module
 from typing import Any, overload
 
 import cuda.tile as ct
 
 from . import backends
 from .arrays import Stream, Watch, parse_stream, write_marks
-from .arrays.torch_tensors import is_tracing, untraced
+from .arrays.torch_tensors import TRACER, is_tracing, untraced
 from .backends.cuda.shortcuts import MISSES, Shortcuts
 from .compiler import frontend
 from .core import convention, modes
@@ -82,7 +82,7 @@ class TileKernel:
         )
 
     def __getitem__(self, config: Any) -> "Launcher":
-        if is_tracing():
+        if TRACER in sys.modules and is_tracing():
             return untraced(self.__getitem__)(config)
         plain = type(config) is int or (
             type(config) is tuple and _INT.issuperset(map(type, config))
@@ -120,7 +120,7 @@ class TileKernel:
         varying = self._family.parameters.do_not_specialize
         if isinstance(found, ct.kernel | TileKernel):  # the name is another wrapper's
             return _made_again, (
-                f"{function.__module__}:{function.__qualname__}",
+                (function.__module__, function.__qualname__),
                 varying,
                 self._options,
             )
@@ -135,7 +135,9 @@ class TileKernel:
 
 
 def _made_again(source: Any, do_not_specialize: Collection[str], options: Options) -> TileKernel:
-    found = pkgutil.resolve_name(source) if isinstance(source, str) else source
+    found = source
+    if isinstance(source, tuple):
+        found = operator.attrgetter(source[1])(import_module(source[0]))
     found = found._family.function if isinstance(found, TileKernel) else found
     return tile_kernel(found, do_not_specialize=do_not_specialize)._with_options(options)
 
@@ -157,21 +159,25 @@ def _grid(grid: Any) -> Grid:
 class Launcher:
     """A kernel with its grid, its stream and its launch options."""
 
-    __slots__ = ("_arity", "_grid", "_kernel", "_shortcuts", "_starts_early", "_stream")
+    __slots__ = ("_arity", "_binder", "_grid", "_kernel", "_shortcuts", "_starts_early", "_stream")
 
     def __init__(
         self, kernel: TileKernel, grid: Grid, stream: Stream | None, starts_early: bool = False
     ) -> None:
         self._kernel, self._grid, self._stream = kernel, grid, stream
         self._starts_early, self._arity = starts_early, kernel._family.parameters.arity
+        self._binder = kernel._family.parameters.binder
         is_ordinary = 0 not in grid and max(grid[1:]) <= LARGEST_GRID_SIDE
         self._shortcuts = kernel._shortcuts[starts_early] if is_ordinary else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        if is_tracing():
+        if TRACER in sys.modules and is_tracing():
             return untraced(self.__call__)(*args, **kwargs)
         if kwargs or len(args) != self._arity:
-            args = self._kernel._family.parameters.bind(self._grid, args, kwargs)
+            try:
+                args = self._binder(*args, **kwargs)
+            except TypeError:
+                args = self._kernel._family.parameters.bind(self._grid, args, kwargs)
         if shortcuts := self._shortcuts:
             try:
                 if shortcuts.launch(self._grid, self._stream, args):

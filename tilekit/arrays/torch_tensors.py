@@ -9,6 +9,7 @@ from ..errors import ArgumentError
 from . import dtypes
 from .view import HOST, Library, Probes, Stream, View, contiguous
 
+TRACER = "torch._dynamo"
 _GENERIC_STREAM = ("stream_id", "device_index", "device_type")
 _USE_AN_OP = "Wrap the function that launches it in tilekit.custom_op."
 
@@ -113,8 +114,8 @@ def is_traced(array: Any) -> bool:
 
 
 def is_tracing() -> bool:
-    """Whether torch.compile is reading the caller's code."""
-    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+    """Whether torch.compile is reading the caller's code. Ask only once TRACER is imported."""
+    return sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -24,6 +24,9 @@ _LEFTOVER = _ENTRY + r"\.(lock|[0-9a-f]{12}\.partial)"
 _DEFAULT_LIMIT = 1 << 30
 _ABANDONED_SECONDS = 3600
 
+Notes = dict[str, Any]
+"""What was learnt while compiling, which is no part of an entry's name."""
+
 _directory: Path | None = None
 _limit = _DEFAULT_LIMIT
 
@@ -159,25 +162,28 @@ def _read(file: Path) -> tuple[dict[str, Any], bytes] | None:
 
 
 def fetch(
-    bytecode: bytes, facts: dict[str, Any], compile: Callable[[], bytes]
-) -> tuple[bytes, bool]:
-    """The cubin, and whether it had to be compiled."""
+    bytecode: bytes, facts: dict[str, Any], compile: Callable[[], tuple[Notes, bytes]]
+) -> tuple[Notes, bytes, bool]:
+    """The cubin with its notes, and whether it had to be compiled. An entry may lack any note."""
     if (directory := _directory) is None:
-        return compile(), True
-    header = json.dumps(facts, sort_keys=True).encode() + b"\n"
-    file = directory / (hashlib.sha256(header + bytecode).hexdigest() + _SUFFIX)
+        return *compile(), True
+    file = directory / (hashlib.sha256(_line(facts) + bytecode).hexdigest() + _SUFFIX)
     if not (stored := _read(file)):
         with storage.locked(file.with_name(f"{file.name}.lock")):
             if not (stored := _read(file)):
-                cubin = compile()
+                notes, cubin = compile()
                 with _optional_writes(directory):
-                    body = header + cubin
+                    body = _line(facts | notes) + cubin
                     storage.write_atomically(file, _MAGIC + _checksum(file, body) + body)
                     _evict(directory)
-                return cubin, True
+                return notes, cubin, True
     with contextlib.suppress(OSError):
         os.utime(file)
-    return stored[1], False
+    return *stored, False
+
+
+def _line(facts: dict[str, Any]) -> bytes:
+    return json.dumps(facts, sort_keys=True).encode() + b"\n"
 
 
 def _evict(directory: Path) -> None:

@@ -75,6 +75,8 @@ class Parameters:
         self.arity = len(passed) if by_position else -1
         """A call of this many positional arguments needs no binding."""
         self._binder = _binder(passed)
+        self.binder = _unbindable if self.grids else self._binder
+        """Faster than `bind`. Where it raises TypeError, `bind` must be called."""
 
     def bind(
         self, grid: tuple[int, int, int], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -89,6 +91,10 @@ class Parameters:
             return values
         passed = iter(values)
         return tuple(grid if name in self.grids else next(passed) for name in self.names)
+
+
+def _unbindable(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    raise TypeError
 
 
 def _binder(parameters: list[inspect.Parameter]) -> Callable[..., tuple[Any, ...]]:

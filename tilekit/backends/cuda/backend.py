@@ -89,7 +89,7 @@ class CudaBackend(Backend):
         current = partial(follows, device) if follows else stream.__int__
         watch = Watch(views)
         probes, addresses = watch.probes, watch.addresses
-        by_stream: dict[int, Callable[[], None]] = {}
+        by_stream: dict[int, Packed] = {}
 
         def bound() -> None:
             if [*map(call, probes)] != addresses:
@@ -97,12 +97,13 @@ class CudaBackend(Backend):
             for mark, written in marks:
                 mark(written)
             try:
-                submit = by_stream[current()]
+                packed = by_stream[current()]
             except KeyError:
                 packed = Packed(cubin, device, arguments, launch.starts_early)
-                submit = by_stream[current()] = packed.aim(launch.grid, current()).launch
+                by_stream[current()] = packed.aim(launch.grid, current())
             totals.hits += 1
-            submit()
+            if packed.try_launch():
+                packed.launch()
 
         return bound
 

@@ -1,12 +1,7 @@
 """A specialization compiled for one architecture, and loaded on its devices."""
 
-from dataclasses import dataclass, field
-
 from tilekit_reference import VERSION
 from tilekit_reference.errors import InvalidKernelError
-from tilekit_reference.ir.bytecode import decode
-from tilekit_reference.ir.effects import written_parameters
-from tilekit_reference.ir.verify import verify
 
 from ... import driver
 from ...compiler import cache, frontend, tileiras
@@ -16,14 +11,18 @@ from ...core.specialization import Specialization
 from ...errors import CompilerError
 
 
-@dataclass
 class Cubin:
-    key: CacheKey
-    image: bytes
-    written: frozenset[int]
-    bytecode_version: str
-    from_cache: bool = False
-    _handles: dict[int, int] = field(default_factory=dict)
+    def __init__(
+        self,
+        key: CacheKey,
+        image: bytes,
+        written: frozenset[int],
+        bytecode_version: str,
+        from_cache: bool = False,
+    ) -> None:
+        self.key, self.image, self.written = key, image, written
+        self.bytecode_version, self.from_cache = bytecode_version, from_cache
+        self._handles: dict[int, int] = {}
 
     def load(self, device: int) -> int:
         """The driver's handle."""
@@ -34,6 +33,9 @@ class Cubin:
 
 
 def written_by(bytecode: bytes) -> frozenset[int]:
+    with frontend.exclusive:  # imported late, since the cache and bundles carry the answer
+        from tilekit_reference.ir.bytecode import decode
+        from tilekit_reference.ir.effects import written_parameters
     return written_parameters(decode(bytecode))
 
 
@@ -42,7 +44,6 @@ def compile(specialization: Specialization, architecture: str, with_lines: bool 
     compiler, key = tileiras.find(), specialization.key
     compiler.require(architecture)
     bytecode = specialization.export(compiler.bytecode_version, architecture, with_lines)
-    decodable = bytecode if compiler.bytecode_version == VERSION else specialization.export()
     level = frontend.opt_level(key._options, architecture)
     facts = {
         "kernel": key.kernel,
@@ -50,22 +51,30 @@ def compile(specialization: Specialization, architecture: str, with_lines: bool 
         "opt_level": level,
         "compiler": compiler.version_text,
     }
+
+    def decodable() -> bytes:
+        return bytecode if compiler.bytecode_version == VERSION else specialization.export()
+
+    def run_compiler() -> tuple[cache.Notes, bytes]:
+        notes = {"written": sorted(written_by(decodable()))}
+        return notes, compiler.compile(bytecode, architecture, level, with_lines)
+
     try:
-        image, compiled = cache.fetch(
-            bytecode, facts, lambda: compiler.compile(bytecode, architecture, level, with_lines)
-        )
+        notes, image, compiled = cache.fetch(bytecode, facts, run_compiler)
     except CompilerError as error:
         raise CompilerError(
             f"Compiling kernel {key.kernel} for {architecture} failed.\nkey: {key}\n"
             f"compiler: {compiler.path} (version {compiler.version})\n{error}\n"
-            + _blame(compiler, architecture, decodable)
+            + _blame(compiler, architecture, decodable())
         ) from None
-    return Cubin(
-        key, image, written_by(decodable), compiler.bytecode_version, from_cache=not compiled
-    )
+    written = frozenset(notes["written"]) if "written" in notes else written_by(decodable())
+    return Cubin(key, image, written, compiler.bytecode_version, from_cache=not compiled)
 
 
 def _blame(compiler: tileiras.Compiler, architecture: str, bytecode: bytes) -> str:
+    from tilekit_reference.ir.bytecode import decode
+    from tilekit_reference.ir.verify import verify
+
     try:
         verify(decode(bytecode))
     except InvalidKernelError as error:

@@ -3,7 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from itertools import count
 
 import numpy as np
@@ -18,7 +18,6 @@ from .cubins import Cubin
 # CUlaunchConfig: grid, block, no shared memory and the stream; then attributes and their count.
 _CONFIG, _ATTRIBUTES = "6I8xQ", "QQ"
 _SLOT = 8
-_NO_CONTEXT = 201
 _FORMATS = {"bool_": "?7x", "int32": "i4x", "int64": "q", "float32": "f4x"}
 # A CUlaunchAttribute that turns programmatic stream serialization on.
 _EARLY_START = (ctypes.c_uint64 * 9)(6, 1)
@@ -67,29 +66,31 @@ class Packed:
         variables = count(start, _SLOT)
         sizes = count(start + changing.size + struct.calcsize(_ATTRIBUTES), _SLOT)
         pointers = [next(sizes if isinstance(p, int) else variables) for p in parameters]
-        self._call = (
+        self._submit = partial(
+            _untyped("cuLaunchKernelEx"),
             ctypes.byref(self.memory, _SLOT * len(values)),
             ctypes.c_void_p.from_param(cubin.load(device)),
             ctypes.byref((ctypes.c_uint64 * len(pointers))(*pointers)),
             None,
         )
-        self._launch, self._get_device = _untyped("cuLaunchKernelEx"), _untyped("cuCtxGetDevice")
-        self._current, self._must_ask = (ctypes.c_int * 1)(), driver.device_count() > 1
+        # With one GPU any context will do, and a thread that has none finds out by failing.
+        self.try_launch: Callable[[], int] = (
+            self._submit if driver.device_count() == 1 else self._submit_if_current
+        )
+        """Not 0 if nothing was launched, and `launch` must be called."""
+        self._current = (ctypes.c_int * 1)()
 
     def aim(self, grid: tuple[int, int, int], stream: int) -> "Packed":
         self.fill(self.memory, 0, *self.variables, *grid, 1, 1, 1, stream)
         return self
 
     def launch(self) -> None:
-        # With one GPU, any context will do, and a thread with none finds out by failing.
-        if self._must_ask and (self._get_device(self._current) or self._current[0] != self.device):
-            status = _NO_CONTEXT
-        elif not (status := self._launch(*self._call)):
-            return
-        if status == _NO_CONTEXT:
-            with driver.on_device(self.device):
-                status = self._launch(*self._call)
-        driver.check("The launch", status)
+        with driver.on_device(self.device):
+            driver.check("The launch", self._submit())
+
+    def _submit_if_current(self) -> int:
+        is_elsewhere = _untyped("cuCtxGetDevice")(self._current) or self._current[0] != self.device
+        return is_elsewhere or self._submit()
 
 
 @cache

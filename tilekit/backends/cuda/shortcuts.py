@@ -55,7 +55,8 @@ def launch(grid, stream, args):
         return False
     packed.fill(packed.memory, 0, {variables} *grid, 1, 1, 1, handle)
     mark_written(written(args))
-    packed.launch()
+    if packed.try_launch():
+        packed.launch()
     totals.hits += 1
     return True
 """
