@@ -1,49 +1,61 @@
 """Looks inside launches on the reference backend: sanitize, trace, break, and catch NaN."""
 
-import functools
 import os
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tilekit_reference.errors import KernelError
-from tilekit_reference.interpreter.floats import widen
-from tilekit_reference.interpreter.group import Group
+from tilekit_reference.interpreter.group import PADDINGS
 from tilekit_reference.interpreter.observer import Observer
 from tilekit_reference.interpreter.tracing import LineTracer, LineValue
-from tilekit_reference.ir import Op
-from tilekit_reference.ir.elements import Array
-from tilekit_reference.ir.kinds import ACCESSES, ELEMENTWISE
-from tilekit_reference.sanitizer import Sanitizer
+from tilekit_reference.sanitizer import Finding
 from tilekit_reference.sanitizer import SanitizerError as SanitizerError
+from tilekit_reference.sanitizer.nonfinite import NonfiniteWatcher, StoredNonfiniteWatcher
 
 from .core import modes
 from .errors import ArgumentError
+from .sanitizing import Log, Waivers
 
-__all__ = ["LineValue", "Trace", "break_at", "stop_on_nonfinite", "trace"]
+__all__ = ["LineValue", "Trace", "break_at", "padding", "stop_on_nonfinite", "trace"]
 
 Block = int | tuple[int, ...]
 
 
 @contextmanager
-def sanitize(*, unwritten: bool | Collection[str] = False) -> Iterator[None]:
+def sanitize(
+    *, unwritten: bool | Collection[str] = False, keep_going: bool = False, orders: int = 0
+) -> Iterator[list[Finding]]:
     """Checks this thread's reference launches, and raises SanitizerError at the first finding.
 
+    With `keep_going` no finding raises. The list receives the distinct ones, also from threads
+    that have no such block of their own.
+
     `unwritten` also reports output elements that no block wrote: in the arguments that it names,
-    or with True in every array that the kernel stores to.
+    or with True in every array that the kernel stores to. `orders` repeats each launch, on copies,
+    in that many other orders of its blocks.
     """
+    if type(orders) is not int or orders < 0:
+        raise ArgumentError(f"`orders` is {orders!r}. Pass a non-negative int, such as 4.")
     names = (unwritten,) if isinstance(unwritten, str) else unwritten
-    seen: set[str] = set()
-    with modes.changed(sanitizer=functools.partial(Sanitizer, names, seen=seen)):
-        yield
+    log, seen = Log(Waivers(), keep_going), set[str]()
+    checks = {"sanitizer": log.sanitizer(names, seen), "orders": orders}
+    with modes.changed(**checks), modes.shared(**checks) if keep_going else nullcontext():
+        yield log.findings
     if seen and not isinstance(names, bool) and (unknown := set(names) - seen):
         raise ArgumentError(
             f"`unwritten` names {sorted(unknown)}, which no launch had. Choose from {sorted(seen)}."
         )
+
+
+def padding(value: str) -> AbstractContextManager[None]:
+    """Has undetermined padding read as "zero", "huge" or "nan" in this thread's launches."""
+    if value not in PADDINGS:
+        raise ArgumentError(f"The padding `value` is {value!r}. Choose 'zero', 'huge' or 'nan'.")
+    return modes.changed(padding=value)
 
 
 def _blocks(blocks: Collection[Block]) -> list[tuple[int, ...]]:
@@ -113,39 +125,9 @@ def _prompt(step: LineValue, history: Trace) -> None:
     exec(code.replace(co_name=step.function), scope)
 
 
-def stop_on_nonfinite() -> AbstractContextManager[None]:
-    """Raises at the first op that makes a NaN or an infinity that its operands did not hold."""
-    return modes.observing(_NonfiniteWatcher)
+def stop_on_nonfinite(*, stored_only: bool = False) -> AbstractContextManager[None]:
+    """Raises at the first op that makes a NaN or an infinity that its operands did not hold.
 
-
-class _NonfiniteWatcher(Observer):
-    def after(
-        self, op: Op, group: Group, operands: Sequence[Array], results: Sequence[Array]
-    ) -> None:
-        # -inf as a constant or as padding is how kernels mask.
-        if not results or op.name in (*ACCESSES, "constant") or not op.type.element.format:
-            return
-        result = widen(results[0], op.type.element)
-        if np.isfinite(result).all():
-            return
-        typed = zip(operands, (value.type.element for value in op.operands), strict=True)
-        inputs = [widen(tile, element) for tile, element in typed if element.format]
-        tests: list[tuple[str, Callable[..., Any], Callable[..., Any]]] = [
-            ("NaN", np.isnan, np.isnan),
-            ("an infinity", np.isinf, lambda tile: ~np.isfinite(tile)),
-        ]
-        for what, is_bad, explains in tests:
-            made = is_bad(result)
-            for tile in map(explains, inputs):
-                made = made & ~_as_seen_by(op, tile, result.ndim)
-            if made.any():
-                lane, *element = map(int, np.argwhere(made)[0])
-                message = f"`{op.name}` made {what} at element {tuple(element)} of its tile"
-                raise KernelError(group.describe(op, lane, message))
-
-
-def _as_seen_by(op: Op, mask: Array, rank: int) -> Array:
-    """Which results an operand's marked elements could have reached."""
-    if op.name in ELEMENTWISE:
-        return mask
-    return mask.reshape(len(mask), -1).any(axis=1).reshape(-1, *[1] * (rank - 1))
+    With `stored_only` it passes over those that never reach a store.
+    """
+    return modes.observing(StoredNonfiniteWatcher if stored_only else NonfiniteWatcher)

@@ -1,20 +1,23 @@
 """The reference backend: launches on the NumPy interpreter."""
 
+import ctypes
 import math
-import os
+from collections.abc import Sequence
 from typing import Any
 
 from tilekit_reference import VERSION
+from tilekit_reference.errors import KernelError
+from tilekit_reference.interpreter.group import Launch as Run
 from tilekit_reference.interpreter.memory.space import Buffer, Table
 from tilekit_reference.interpreter.program import Program
-from tilekit_reference.sanitizer import Sanitizer
 
 from ..arrays import HOST, View
 from ..core import convention, modes
 from ..core.arguments import Arguments, ArrayList, Scalar
-from ..core.backend import Backend, Grid, Launch
+from ..core.backend import Backend, Launch
 from ..core.keys import CacheKey
 from ..core.specialization import Specialization, Target
+from ..sanitizing import Log, Waivers
 from ..support.progress import Progress
 from .cuda import staging
 
@@ -38,10 +41,10 @@ class ReferenceBackend(Backend):
         arguments, code = launch.arguments, self._code(launch)
         outputs = convention.outputs(arguments, code.written)
         if arguments.device < 0:
-            _run(code, launch.grid, arguments)
+            _run(code, launch, arguments)
         else:
             with staging.copied_to_host(arguments.views, outputs, launch.stream) as copies:
-                _run(code, launch.grid, arguments.moved(copies, HOST))
+                _run(code, launch, arguments.moved(copies, HOST))
         return code
 
     def bind(self, launch: Launch) -> None:
@@ -51,21 +54,43 @@ class ReferenceBackend(Backend):
         return launch.family.code_for(launch.arguments.key, self.target, self.compile)
 
 
-def _run(program: Program, grid: Grid, arguments: Arguments) -> None:
-    mode = modes.current.get()
-    sanitizer = mode.sanitizer
-    if sanitizer is None and os.environ.get("TILEKIT_SANITIZE", "0") not in ("", "0"):
-        sanitizer = Sanitizer
-    # The sanitizer goes last, so that the others have seen an op by the time it raises.
-    observers = [make() for make in (*mode.observers, sanitizer) if make]
+def _run(program: Program, launch: Launch, arguments: Arguments) -> None:
+    mode = modes.effective()
+    sanitizer = mode.sanitizer or (Log(Waivers()).sanitizer() if modes.is_sanitizing() else None)
+    padding = mode.padding or ("huge" if mode.finite_padding else "nan")
+    orders = range(mode.orders if math.prod(launch.grid) > 1 else 0)
+    untouched = _copied(arguments) if orders else arguments
+    run = Run(program.name, launch.grid, mode.seed, padding)
+    try:
+        # The sanitizer goes last, so that the others have seen an op by the time it raises.
+        _interpret(program, run, arguments, [*mode.observers, sanitizer])
+    finally:
+        for listener in mode.listeners:
+            listener(launch.family.function, arguments.key, run.trail)
+    for seed in (seed for seed in orders if seed != mode.seed):
+        trial = Run(program.name, launch.grid, seed, padding, quiet=True)
+        try:
+            _interpret(program, trial, _copied(untouched), [sanitizer])
+        except KernelError as error:
+            raise type(error)(f"{error}\nThis was under tilekit.schedule({seed}).") from None
+
+
+def _copied(arguments: Arguments) -> Arguments:
+    copies = staging.mirror(arguments.views, HOST, staging.allocate_on_host, ctypes.memmove)
+    return arguments.moved(copies, HOST)
+
+
+def _interpret(
+    program: Program, run: Run, arguments: Arguments, makers: Sequence[modes.MakeObserver | None]
+) -> None:
     parameters = list(map(_interpreted, convention.flatten(arguments.values)))
-    with Progress(program.name, math.prod(grid)) as progress:
-        program.run(grid, parameters, mode.seed, observers, mode.finite_padding, progress.advance)
+    with Progress(program.name, math.prod(run.grid)) as progress:
+        program.run(run, parameters, [make() for make in makers if make], progress.advance)
 
 
 def _interpreted(parameter: convention.Parameter) -> Any:
     if isinstance(parameter, View):
-        return Buffer(parameter.name, parameter.on_host(), parameter.strides)
+        return Buffer(parameter.name, parameter.on_host(), parameter.strides, parameter.array)
     if isinstance(parameter, ArrayList):
         rows = convention.table(parameter)
         return Table(parameter.name, [list(map(_interpreted, row)) for row in rows])

@@ -14,6 +14,8 @@ TARGETS = tuple(f"sm_{n}" for n in (80, 86, 87, 88, 89, 90, 100, 103, 107, 110, 
 
 MakeObserver = Callable[[], Any]
 """Gives the interpreter an Observer for one launch."""
+Listener = Callable[[Callable[..., Any], Any, Any], None]
+"""Hears of each reference launch as it ends or fails: the function, the key and the Trail."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,13 @@ class Modes:
     seed: int | None = None
     sanitizer: MakeObserver | None = None
     observers: tuple[MakeObserver, ...] = ()
+    orders: int = 0
+    """How many other orders of blocks a sanitized launch is repeated in, on copies."""
+    listeners: tuple[Listener, ...] = ()
+    padding: str | None = None
+    """The user's choice of what undetermined padding reads as."""
     finite_padding: bool = False
+    """Without such a choice it is huge, not NaN."""
     dry: bool = False
     """Launches do nothing, while torch traces shapes through a custom op."""
 
@@ -39,6 +47,39 @@ def changed(**changes: Any) -> Iterator[None]:
         yield
     finally:
         current.reset(token)
+
+
+_shared: list[Modes] = []
+
+
+@contextmanager
+def shared(**changes: Any) -> Iterator[None]:
+    """Has the reference backend check or watch the launches of every thread."""
+    _shared.append(mode := Modes(**changes))
+    try:
+        yield
+    finally:
+        _shared[:] = [other for other in _shared if other is not mode]
+
+
+def effective() -> Modes:
+    """This thread's modes. Where it has made no choice, the latest shared one holds."""
+    mode = current.get()
+    for other in reversed(_shared[:]):
+        checker = mode if mode.sanitizer else other
+        mode = replace(
+            mode,
+            sanitizer=checker.sanitizer,
+            orders=checker.orders,
+            observers=other.observers + mode.observers,
+            listeners=other.listeners + mode.listeners,
+            padding=mode.padding or other.padding,
+        )
+    return mode
+
+
+def is_sanitizing() -> bool:
+    return bool(effective().sanitizer) or os.environ.get("TILEKIT_SANITIZE", "0") not in ("", "0")
 
 
 def observing(make_observer: MakeObserver) -> AbstractContextManager[None]:

@@ -1,25 +1,43 @@
 """A launch in progress, and the groups of its blocks that run in lockstep."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ..ir import Op
 from ..ir.elements import Array
+from ..ir.flow import Flow
 from .memory.space import Memory
 
 Grid = tuple[int, int, int]
+PADDINGS = ("zero", "huge", "nan")
+
+
+@dataclass(slots=True)
+class Trail:
+    """Where a launch has been, even one that failed."""
+
+    flow: Flow | None = None
+    visited: set[int] = field(default_factory=set)
+    """The numbers of the basic blocks that ran."""
+    padded: Op | None = None
+    """The first load that gave undetermined padding."""
 
 
 @dataclass(slots=True)
 class Launch:
     name: str
     grid: Grid
-    memory: Memory
-    finite_padding: bool = False
-    """Undefined floats read as a huge number, which a mask can still multiply away, not as NaN."""
+    seed: int | None = None
+    """Chooses the order of the blocks."""
+    padding: str = "nan"
+    """What undetermined padding reads as: one of PADDINGS."""
+    quiet: bool = False
+    """Whether to leave out the kernel's printing, as when a launch is repeated on copies."""
+    memory: Memory = field(default_factory=Memory)
+    trail: Trail = field(default_factory=Trail)
 
     def block(self, number: int) -> Grid:
         """The (x, y, z) of a block. Numbers count x fastest."""
@@ -35,13 +53,13 @@ class Group:
     launch: Launch
     blocks: Array
     values: list[Any]
-    taints: list[Any] | None
-    """Under an observer: for each value, which of its elements are suspect."""
+    notes: dict[object, list[Any]]
+    """For each observer that keeps notes: an array or None beside each value."""
     place: int = 0
 
     @property
     def planes(self) -> list[list[Any]]:
-        return [self.values] if self.taints is None else [self.values, self.taints]
+        return [self.values, *self.notes.values()]
 
     def coordinates(self) -> list[Array]:
         coordinates, rest = [], self.blocks
@@ -65,8 +83,8 @@ class Group:
             for slot in live:
                 if plane[slot] is not None and len(plane[slot]) > 1:
                     plane[slot] = plane[slot][lanes]
-        taints = planes[1] if len(planes) > 1 else None
-        return Group(self.launch, self.blocks[lanes], planes[0], taints, self.place)
+        notes = dict(zip(self.notes, planes[1:], strict=True))
+        return Group(self.launch, self.blocks[lanes], planes[0], notes, self.place)
 
     def absorb(self, other: "Group", live: Sequence[int]) -> None:
         counts = len(self.blocks), len(other.blocks)

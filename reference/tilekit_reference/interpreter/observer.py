@@ -9,6 +9,9 @@ from .plan import Plan
 
 
 class Observer:
+    keeps_notes = False
+    """Whether `group.notes[self]` exists. Notes follow their values through branches and loops."""
+
     def start(self, launch: Launch, plan: Plan, written: set[int]) -> None:
         """`written` holds the addresses of the buffers that the kernel may write."""
 

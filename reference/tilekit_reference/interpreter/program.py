@@ -10,8 +10,8 @@ from ..errors import BytecodeError
 from ..ir.bytecode import decode
 from ..ir.effects import written_parameters
 from ..ir.verify import verify
-from .group import Grid, Launch
-from .memory.space import Buffer, Memory, Table
+from .group import Launch
+from .memory.space import Buffer, Table
 from .observer import Observer
 from .plan import Plan
 from .scheduler import Scheduler
@@ -47,20 +47,18 @@ class Program:
 
     def run(
         self,
-        grid: Grid,
+        launch: Launch,
         parameters: Sequence[Parameter],
-        seed: int | None = None,
         observers: Sequence[Observer] = (),
-        finite_padding: bool = False,
         on_finished: Callable[[int], None] = lambda blocks: None,
     ) -> None:
         """Runs every block of the grid, writing the arrays in place."""
         plan = self._observed_plan if observers else self._plan
-        launch = Launch(self.name, grid, Memory(), finite_padding)
+        launch.trail.flow = plan.flow
         numbers = [launch.memory.word(parameter) for parameter in parameters]
         written = [buffer for position in self.written for buffer in _arrays(parameters[position])]
         launch.memory.protect_all_but(written)
-        if math.prod(grid) > plan.batch:
+        if math.prod(launch.grid) > plan.batch:
             _keep_temporaries_mapped()
         values = plan.initial.copy()
         with np.errstate(all="ignore"):
@@ -68,7 +66,7 @@ class Program:
                 values[parameter.slot] = np.array([number], parameter.type.element.dtype)
             for observer in observers:
                 observer.start(launch, plan, {buffer.address for buffer in written})
-            Scheduler(launch, plan, values, observers, on_finished).run(seed)
+            Scheduler(launch, plan, values, observers, on_finished).run()
             for observer in observers:
                 observer.finish()
 

@@ -58,10 +58,11 @@ class Scheduler:
         """Groups that repeat themselves until memory moves past the given version."""
         self.yielded: deque[Group] = deque()
 
-    def run(self, seed: int | None) -> None:
-        for blocks in batches(math.prod(self.launch.grid), self.plan.batch, seed):
-            taints = [None] * len(self.values) if self.observers else None
-            self._drain(Group(self.launch, blocks, self.values.copy(), taints))
+    def run(self) -> None:
+        keepers = [observer for observer in self.observers if observer.keeps_notes]
+        for blocks in batches(math.prod(self.launch.grid), self.plan.batch, self.launch.seed):
+            notes: dict[object, list[Any]] = {o: [None] * len(self.values) for o in keepers}
+            self._drain(Group(self.launch, blocks, self.values.copy(), notes))
             self._resume_waiting()
         while self.yielded:
             self._resume_waiting()
@@ -78,10 +79,11 @@ class Scheduler:
 
     def _drain(self, *groups: Group) -> None:
         """Runs groups until each of their blocks has returned or is waiting."""
-        code_at, ready = self.plan.code, list(groups)
+        code_at, ready, visit = self.plan.code, list(groups), self.launch.trail.visited.add
         while ready:
             group = ready.pop() if len(ready) == 1 else self._take_earliest(ready)
             code = code_at[group.place]
+            visit(group.place)
             successors = advance(group, code, self.observers)
             self.on_finished(0 if successors else len(group.blocks))
             if code.polled is None or not self._steps_aside(group, code):

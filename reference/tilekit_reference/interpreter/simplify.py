@@ -1,5 +1,7 @@
 """Rewrites a function so that every value is a tile, and nothing idle is left to execute."""
 
+from collections import Counter
+
 from ..ir import TOKEN, Function, Location, Op, Region, Tile, Value
 from ..ir.elements import I64
 from ..ir.kinds import ACCESSES
@@ -18,12 +20,13 @@ _VIEWS = (
     "make_gather_scatter_view",
 )
 REWRITTEN_AWAY = _TOKEN_ONLY + _VIEWS
+_MOST_PARTS = 32
 
 
 def simplify(function: Function, observed: bool) -> None:
     """An observer needs assumptions, broadcasts and address arithmetic left as they were."""
     simplifier = _Simplifier(function, observed)
-    simplifier.region(function.body)
+    simplifier.region(function.body, {})
     function.body.ops[:0] = [value.op for value in simplifier.constants.values() if value.op]
     _remove_unused(function.body, set())
 
@@ -33,8 +36,10 @@ class _Simplifier:
         self.function, self.observed = function, observed
         self.same: dict[Value, Value] = {}
         self.constants: dict[int, Value] = {}
+        self.offsets = Counter(op.location for op in function.body.walk() if op.name == "offset")
 
-    def region(self, region: Region) -> None:
+    def region(self, region: Region, lengths: dict[Location, Op]) -> None:
+        """`lengths` holds the latest scalar subtraction in scope from each place in the source."""
         region.arguments = [value for value in region.arguments if value.type != TOKEN]
         kept = []
         for op in region.ops:
@@ -42,7 +47,7 @@ class _Simplifier:
             op.set_operands([(r, self.same.get(v, v)) for r, v in operands if v.type != TOKEN])
             op.results = [value for value in op.results if value.type != TOKEN]
             for inner in op.regions:
-                self.region(inner)
+                self.region(inner, lengths.copy())
             if op.name == "assume" and not self.observed:
                 self.same[op.results[0]] = op.operands[0]
                 continue
@@ -52,6 +57,10 @@ class _Simplifier:
                 self._factor_pointers(op)
             elif op.name in ("reduce", "scan"):
                 _declare_captures(op)
+            if self.observed and op.name in ACCESSES:
+                self._declare_slices(op, lengths)
+            elif op.name == "subi" and not op.type.shape:
+                lengths[op.location] = op
             if op.name not in REWRITTEN_AWAY:
                 kept.append(op)
         region.ops = kept
@@ -104,13 +113,48 @@ class _Simplifier:
             + [(role, value) for role, value in operands if role not in (*ADDRESS_ROLES, "mask")]
         )
 
+    def _declare_slices(self, access: Op, lengths: dict[Location, Op]) -> None:
+        """Adds the start, stride and length of each slice on the way to the base, outermost last.
+
+        The front end drops a length that nothing uses. It is then given as -1.
+        """
+        maker = _behind(access.operands[0], "broadcast", "reshape", "assume").op
+        while maker and maker.name == "offset" and not maker.type.shape:
+            product = _behind(maker.operands[1], "assume").op
+            if not product or product.name != "muli":
+                return
+            start, stride = product.operands
+            length, difference = self._constant(-1), lengths.get(maker.location)
+            # An unrolled loop makes several slices at one place.
+            if difference and (
+                self.offsets[maker.location] == 1
+                or _behind(start, "exti") is _behind(difference.operands[1], "exti")
+            ):
+                length = difference.results[0]
+            access.operands += [start, stride, length]
+            access.roles += ["slice"] * 3
+            maker = _behind(maker.operands[0], "assume").op
+
+
+def _behind(value: Value, *names: str) -> Value:
+    while value.op and value.op.name in names:
+        value = value.op.operands[0]
+    return value
+
 
 def _parts(value: Value, combiner: str) -> list[Value]:
-    maker = value.op
-    may_wrap = combiner == "addi" and value.type.element is not I64
-    if not maker or maker.name != combiner or may_wrap:
+    """The operands of a tree of one op, or the value itself if the tree is too large to gain."""
+    if combiner == "addi" and value.type.element is not I64:  # it may wrap
         return [value]
-    return [part for operand in maker.operands for part in _parts(operand, combiner)]
+    parts, pending = [], [value]
+    while pending:
+        if (maker := (part := pending.pop()).op) and maker.name == combiner:
+            pending += reversed(maker.operands)
+        else:
+            parts.append(part)
+        if len(parts) + len(pending) > _MOST_PARTS:
+            return [value]
+    return parts
 
 
 def _axis_indices(access: Op, offset: Value) -> list[Value]:

@@ -1,13 +1,13 @@
-"""Accesses that leave their array, whether or not they leave its memory."""
+"""Accesses that leave their array or their slice, whether or not they leave its memory."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..interpreter.memory.footprint import Footprint, Touch
-from ..interpreter.memory.space import Buffer
-from ..interpreter.memory.tiles import Tiles, highest, lowest
+from ..interpreter.memory.space import Buffer, of_lanes
+from ..interpreter.memory.tiles import Number, Tiles, highest, lowest, number
 from ..ir import Op
 from ..ir.elements import Array
 from .findings import first
@@ -20,68 +20,142 @@ class Violation(NamedTuple):
     element: tuple[int, ...]
 
 
-def of_tiles(tiles: Tiles) -> Iterator[Violation]:
-    yield from _slice_past_parent(tiles)
-    if tiles.view.sparse_axis is not None:  # advanced indexing pads whatever it misses
-        return
+class _Slice(NamedTuple):
+    """One `Array.slice` on the way to an access. A length that is not known is negative."""
+
+    start: Number
+    stride: Number
+    length: Number
+
+
+class _Limit(NamedTuple):
+    """An index along an axis of the access, once shifted, must be below a length."""
+
+    axis: int
+    shift: Number
+    length: Number
+
+
+def violations(op: Op, operands: Sequence[Array], footprint: Footprint) -> Iterator[Violation]:
+    numbers = [number(operands[position]) for position in op.positions("slice")]
+    slices = [_Slice(*numbers[start : start + 3]) for start in range(0, len(numbers), 3)]
+    if isinstance(footprint, Tiles):
+        yield from _slices_past_parents(footprint, slices)
+        yield from _of_tiles(footprint)
+        # Only then can its elements be within its extents and outside the array.
+        if footprint.is_whole(footprint.memory.owner(lowest(footprint.base))):
+            return
+    indices = [operands[position] for position in op.positions("axis_index")]
+    for touch in footprint.touches() if _may_stray(footprint) else ():
+        if len(indices) == len(touch.buffer.shape) and (len(indices) > 1 or slices):
+            yield from _of_indices(touch, operands[0], indices, footprint.mask(), slices)
+        if touch.stray is not None:
+            lane, offset = first(touch.stray, touch.offsets)
+            message = "an unchecked index lies outside its array"
+            yield Violation(message, touch.lane(lane), touch.buffer, touch.buffer.index(offset))
+
+
+def _may_stray(footprint: Footprint) -> bool:
+    if not isinstance(footprint, Tiles):
+        return True
+    buffers = (buffer for buffer, _ in footprint.memory.owners(np.atleast_1d(footprint.base)))
+    return any(b.interleaved or len(b.shape) != len(footprint.shape) for b in buffers)
+
+
+def _of_tiles(tiles: Tiles) -> Iterator[Violation]:
+    sparse = tiles.view.sparse_axis
     for axis, (origin, extent) in enumerate(zip(tiles.origins, tiles.extents, strict=True)):
-        room = extent - origin
         needed = tiles.shape[axis] if tiles.unchecked[axis] else 1
-        if lowest(origin) >= 0 and lowest(room) >= needed:
+        if axis == sparse:
+            if (within := tiles.within(axis)) is None:
+                continue
+            rows = within.reshape(len(within), -1)
+            bad = ~rows.all(1) if tiles.unchecked[axis] else ~rows.any(1)
+        else:
+            # Advanced indexing pads at both ends.
+            least = 0 if sparse is None or tiles.unchecked[axis] else 1 - tiles.shape[axis]
+            if lowest(origin) >= least and lowest(extent - origin) >= needed:
+                continue
+            bad = np.atleast_1d((origin < least) | (extent - origin < needed))
+        if not bad.any():
             continue
-        bad = np.atleast_1d((origin < 0) | (room < needed))
-        lane, base, end, *origins = first(bad, tiles.base, extent, *tiles.origins)
+        starts = (o[:, 0] if np.ndim(o) > 1 else o for o in tiles.origins)
+        lane, base, end, *origins = first(bad, tiles.base, extent, *starts)
         message = "the tile lies wholly outside its array"
         if 0 <= origins[axis] < end:
             message = "the tile crosses the end of its array, and check_bounds is off"
             origins[axis] = end
-        element = _in_array_order(tiles, origins)
         buffer = tiles.memory.owner(base)
         if base != buffer.address or end not in buffer.shape:
             message += f", a slice of length {end} along axis {tiles.view.axes[axis]}"
-        yield Violation(message, lane, buffer, element)
+        yield Violation(message, lane, buffer, tuple(_in_array_order(tiles, origins)))
 
 
-def _in_array_order(tiles: Tiles, values: Sequence[int]) -> tuple[int, ...]:
-    return tuple(value for _, value in sorted(zip(tiles.view.axes, values, strict=True)))
+def _in_array_order(tiles: Tiles, values: Sequence[Any]) -> list[Any]:
+    return [values[tiles.view.axes.index(axis)] for axis in range(len(values))]
 
 
-def _slice_past_parent(tiles: Tiles) -> Iterator[Violation]:
-    for buffer, owned in tiles.memory.owners(np.atleast_1d(tiles.base)):
-        if len(buffer.shape) != len(tiles.shape) or buffer.interleaved:
+def _place(
+    buffer: Buffer, base: Number, slices: list[_Slice], lanes: Array | None
+) -> tuple[list[Number], Number, list[_Limit]]:
+    """The index at which a view begins, what is left over in a gap, and its slices' limits."""
+    offset = (base - buffer.address) // buffer.itemsize
+    shifts: list[Number] = [0] * len(buffer.shape)
+    limits = []
+    for whole in slices:
+        start, stride, length = (of_lanes(field, lanes) for field in whole)
+        axes = [axis for axis, own in enumerate(buffer.strides) if own == lowest(stride)]
+        if len(axes) == 1:  # else only the address can tell where the view is
+            if lowest(length) >= 0:
+                limits.append(_Limit(axes[0], shifts[axes[0]], length))
+            shifts[axes[0]], offset = shifts[axes[0]] + start, offset - start * stride
+        elif axes:
+            limits.clear()
+            break
+    corner, rest = buffer.indices(offset)
+    return [a + b for a, b in zip(corner, shifts, strict=True)], rest, limits
+
+
+def _slices_past_parents(tiles: Tiles, slices: list[_Slice]) -> Iterator[Violation]:
+    for buffer, lanes in tiles.memory.owners(np.atleast_1d(tiles.base)):
+        if len(buffer.shape) != len(tiles.shape) or buffer.interleaved or tiles.is_whole(buffer):
             continue
-        offset = (tiles.base - buffer.address) // buffer.itemsize
-        corner, rest = buffer.indices(offset)
-        ends = [
-            corner[a] + extent for a, extent in zip(tiles.view.axes, tiles.extents, strict=True)
-        ]
-        past = (offset < 0) | (rest != 0)
-        for axis, end in zip(tiles.view.axes, ends, strict=True):
-            past = past | (end > buffer.shape[axis])
-        for axis, stride in zip(tiles.view.axes, tiles.strides, strict=True):
-            past = past & (stride == buffer.strides[axis])  # else it is no slice of this array
-        if owned is not None:
-            past = past & owned
+        corner, rest, limits = _place(buffer, of_lanes(tiles.base, lanes), slices, lanes)
+        extents = [of_lanes(extent, lanes) for extent in _in_array_order(tiles, tiles.extents)]
+        past = rest != 0
+        for start, extent, size in zip(corner, extents, buffer.shape, strict=True):
+            past = past | (start < 0) | (start + extent > size)
+        for axis, shift, length in limits:
+            past = past | (shift < 0) | (shift + extents[axis] > length)
         if highest(past * 1):
-            lane, start, *last = first(np.atleast_1d(past), offset, *(end - 1 for end in ends))
-            element = buffer.index(start) if start < 0 else _in_array_order(tiles, last)
-            yield Violation("the slice reaches past its parent", lane, buffer, element)
+            pairs = zip(corner, extents, strict=True)
+            last = (np.where(start < 0, start, start + extent - 1) for start, extent in pairs)
+            lane, *element = first(np.atleast_1d(past), *last)
+            lane = lane if lanes is None else int(lanes[lane])
+            yield Violation("the slice reaches past its parent", lane, buffer, tuple(element))
 
 
-def of_pointers(
-    op: Op, operands: Sequence[Array], footprint: Footprint, touches: list[Touch]
+def _of_indices(
+    touch: Touch, base: Array, indices: list[Array], mask: Array | None, slices: list[_Slice]
 ) -> Iterator[Violation]:
-    message = "an unchecked index lies outside its array"
-    indices, mask = [operands[i] for i in op.positions("axis_index")], footprint.mask()
-    for buffer, offsets, _, stray in touches:
-        # An index past the end of a row still lands in the array, in the next row.
-        whole = len(touches) == 1 and (operands[0] == buffer.address).all()
-        if whole and len(indices) == len(buffer.shape) > 1:
-            for index, extent in zip(indices, buffer.shape, strict=True):
-                outside = (index < 0) | (index >= extent)
-                if (outside := outside if mask is None else outside & mask).any():
-                    lane, *element = first(outside, *indices)
-                    yield Violation(message, lane, buffer, tuple(element))
-        if stray is not None:
-            lane, offset = first(stray, offsets)
-            yield Violation(message, lane, buffer, buffer.index(offset))
+    """An index past the end of a row or of a slice may still land in the array's memory."""
+    buffer, lanes, rank = touch.buffer, touch.lanes, indices[0].ndim
+    bases = number(of_lanes(base.reshape(len(base), -1)[:, 0], lanes))
+    if buffer.interleaved and np.any(bases != buffer.address):
+        return
+
+    def spread(value: Number) -> Array:
+        return np.reshape(value, (-1, *[1] * (rank - 1)))
+
+    corner, _, limits = _place(buffer, bases, slices, lanes)
+    own = [of_lanes(index, lanes) for index in indices]
+    whole = [index + spread(start) for index, start in zip(own, corner, strict=True)]
+    checks = [("array", index, size) for index, size in zip(whole, buffer.shape, strict=True)]
+    checks += [("slice", own[axis] + spread(shift), spread(n)) for axis, shift, n in limits]
+    checks += [("slice", index, np.iinfo(np.int64).max) for index in own if slices]
+    for what, index, size in checks:
+        outside = (index < 0) | (index >= size)
+        if (outside := outside if mask is None else outside & of_lanes(mask, lanes)).any():
+            lane, *element = first(outside, *whole)
+            message = f"an unchecked index lies outside its {what}"
+            yield Violation(message, touch.lane(lane), buffer, tuple(element))

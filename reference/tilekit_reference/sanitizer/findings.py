@@ -1,21 +1,32 @@
-"""What the sanitizer reports."""
+"""What the sanitizer reports, and to whom."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from ..errors import TilekitError
-from ..interpreter.group import Grid
-from ..ir import Location
+from ..interpreter.group import Grid, Launch
+from ..ir import Location, Op
 from ..ir.elements import Array
+
+KINDS = {
+    "out-of-bounds": "An access outside its array or slice",
+    "undefined-value": "An undefined value that has an effect",
+    "uninitialized": "Memory that nobody wrote has an effect",
+    "race": "Accesses to one element that nothing orders",
+    "overflow": "Integer overflow that decides an address, a mask or a branch",
+    "assumption": "Something that the compiler assumes is false",
+    "unwritten": "Output elements that no block wrote",
+}
 
 
 @dataclass(frozen=True)
 class Finding:
     kind: str
-    """One of out-of-bounds, undefined-value, race, overflow, assumption and unwritten."""
+    """One of KINDS."""
     message: str
     kernel: str
     location: Location
@@ -25,6 +36,17 @@ class Finding:
     other_location: Location | None = None
     """The earlier access of a race, or the op that made a bad value."""
     other_block: Grid | None = None
+    seed: int | None = None
+    """The `tilekit.schedule` that it was found under."""
+    equal_values: bool = False
+    """Whether this is a race between two stores of the same value."""
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Equal for two findings of one bug, whatever their blocks, elements and order."""
+        places = self.location, self.other_location or ()
+        lines = frozenset(tuple((frame.file, frame.line) for frame in place) for place in places)
+        return self.kind, self.kernel, self.argument and parameter_of(self.argument), lines
 
     def __str__(self) -> str:
         lines = [f"{self.kind}: {self.message}"]
@@ -32,7 +54,8 @@ class Finding:
             element = "" if self.index is None else f", element {self.index}"
             lines.append(f"argument `{self.argument}`{element}")
         block = "" if self.block is None else f"block {self.block} of "
-        lines += [f"in {block}kernel {self.kernel}:", str(self.location)]
+        order = "" if self.seed is None else f", under tilekit.schedule({self.seed})"
+        lines += [f"in {block}kernel {self.kernel}{order}:", str(self.location)]
         if self.other_location is not None:
             other = f"and in block {self.other_block}:" if self.other_block else "It came from:"
             lines += [other, str(self.other_location)]
@@ -45,8 +68,44 @@ class SanitizerError(TilekitError):
         self.finding = finding
 
 
-Report = Callable[..., None]
-"""Takes a kind, a message, an op, a block's number, and further fields of a Finding."""
+class Judge(Protocol):
+    def waives(self, kind: str, kernel: str, location: Location) -> bool: ...
+
+    def hear(self, finding: Finding) -> bool:
+        """Whether the finding is waived. Raises to stop the launch."""
+
+
+class Reporter:
+    """Makes the findings of one launch. Each goes to the judge once."""
+
+    def __init__(self, launch: Launch, judge: Judge, remarks: Mapping[Location, str]) -> None:
+        self._launch, self._judge, self._remarks = launch, judge, remarks
+        self._verdicts: dict[tuple[object, ...], bool] = {}
+
+    def waives(self, kind: str, location: Location) -> bool:
+        return self._judge.waives(kind, self._launch.name, location)
+
+    def __call__(
+        self, kind: str, message: str, op: Op | None, block: int | None, **details: Any
+    ) -> bool:
+        """Whether the finding is waived. `details` are further fields of a Finding."""
+        launch, other = self._launch, details.get("other_location")
+        argument = parameter_of(details.get("argument", ""))
+        key = kind, op, other, argument, details.get("equal_values")
+        if key not in self._verdicts:
+            location = op.location if op else Location()
+            if remark := self._remarks.get(location) or (other and self._remarks.get(other)):
+                message += f". {remark}"
+            place = None if block is None else launch.block(block)
+            self._verdicts[key] = self._judge.hear(
+                Finding(kind, message, launch.name, location, place, seed=launch.seed, **details)
+            )
+        return self._verdicts[key]
+
+
+def parameter_of(argument: str) -> str:
+    """The name of the list, tuple or dataclass that holds an argument, or else its own."""
+    return re.split(r"[\[.]", argument)[0]
 
 
 def first(mask: Array, *tiles: Any) -> list[int]:

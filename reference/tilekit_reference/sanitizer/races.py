@@ -1,4 +1,4 @@
-"""Data races between blocks.
+"""Data races between blocks, and between the elements of one store.
 
 Each cell remembers its last plain write and, for each other kind of access, the last two blocks
 that made one. A stamp packs the block, its epoch and the op.
@@ -6,18 +6,20 @@ that made one. A stamp packs the block, its epoch and the op.
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 
 from ..interpreter.group import Group, Launch
-from ..interpreter.memory.footprint import Touch
+from ..interpreter.memory.footprint import Footprint, Touch
 from ..interpreter.memory.space import Buffer
-from ..interpreter.plan import Plan
+from ..interpreter.memory.tiles import Tiles
 from ..ir import Op
-from ..ir.elements import Array
-from ..ir.kinds import ACCESSES, LOADS
-from .findings import Report
+from ..ir.elements import Array, unsigned
+from ..ir.kinds import LOADS, STORES
+from .findings import Reporter
 from .ordering import Ordering
+from .sequences import Sequences, is_atomic, releases
 from .shadow import Shadow, shadows
 
 _CONFLICTS = {
@@ -29,112 +31,193 @@ _CONFLICTS = {
 
 
 def _kind(op: Op) -> str:
-    # An atomic of block scope gives other blocks no guarantee.
-    atomic = op.attributes["order"] != "weak" and op.attributes.get("scope") != "block"
-    return "atomic " * atomic + ("read" if op.name in LOADS else "write")
+    return "atomic " * is_atomic(op) + ("read" if op.name in LOADS else "write")
+
+
+class _Elements:
+    """The elements that an access has in one buffer, in flat arrays."""
+
+    def __init__(
+        self, op: Op, touch: Touch, shape: tuple[int, ...], stamps: Array, value: Array | None
+    ) -> None:
+        self.op, self.buffer = op, touch.buffer
+        self._touch, self._shape, self._value = touch, (len(stamps), *shape), value
+        self.offsets, self.stamps = touch.select(self._shape, self._by_lane(stamps))
+
+    def _by_lane(self, values: Array) -> Array:
+        return values.reshape(-1, *[1] * (len(self._shape) - 1))
+
+    def of(self, tile: Array) -> Array:
+        return self._touch.select(self._shape, tile)[1]
+
+    def lanes(self) -> Array:
+        return self.of(self._by_lane(np.arange(self._shape[0])))
+
+    @cached_property
+    def stored(self) -> Array:
+        assert self._value is not None
+        return self.of(unsigned(self._value))
 
 
 class Races:
-    def __init__(self, launch: Launch, plan: Plan, written: set[int], report: Report) -> None:
-        self.launch, self.report = launch, report
-        self.shadows = shadows(launch.memory.buffers, written)
+    def __init__(self, launch: Launch, ops: list[Op], written: set[int], report: Reporter) -> None:
+        self._launch, self._report, self._ops = launch, report, ops
+        self._shadows = shadows(launch.memory.buffers, written)
         blocks = math.prod(launch.grid)
-        self.ordering = Ordering(blocks)
-        self.ops = [op for op in plan.ops if op.name in ACCESSES]
-        self.numbers = {op: number for number, op in enumerate(self.ops)}
-        self.op_bits, self.block_shift = len(self.ops).bit_length(), 63 - blocks.bit_length()
+        self._ordering = Ordering(blocks)
+        self._sequences = Sequences(self._ordering)
+        self._numbers = {op: number for number, op in enumerate(ops)}
+        self._op_bits, self._block_shift = len(ops).bit_length(), 63 - blocks.bit_length()
+        self._reported: dict[tuple[Op, Op, Buffer], bool] = {}
+        """For each pair of ops that raced, whether they have only stored equal values."""
 
-    def access(self, op: Op, group: Group, shape: tuple[int, ...], touches: list[Touch]) -> None:
-        kind, order = _kind(op), op.attributes["order"]
-        acquire = kind.startswith("atomic") and order in ("acquire", "acq_rel")
-        release = kind.startswith("atomic") and order in ("release", "acq_rel")
-        epochs = self.ordering.epochs(group.blocks, release)
-        stamps = (group.blocks + 1) << self.block_shift | epochs << self.op_bits | self.numbers[op]
-        for touch in touches:
-            if not (shadow := self.shadows.get(touch.buffer.address)):
-                continue
-            lanes = stamps.reshape(-1, *[1] * len(shape))
-            offsets, marks = touch.select((len(stamps), *shape), lanes)
-            parts = shadow.cells(touch.buffer, offsets)
-            if acquire or release:
-                addresses = shadow.start + parts[0] * shadow.cell_bytes
-                self.ordering.synchronise(self._block(marks), addresses, acquire, release)
-            for cells in parts:
-                for other_kind, earlier in self._meetings(shadow, kind, cells, marks):
-                    self._check(
-                        op,
-                        kind,
-                        other_kind,
-                        touch.buffer,
-                        offsets,
-                        marks,
-                        earlier,
-                    )
-
-    def _block(self, stamps: Array) -> Array:
-        return (stamps >> self.block_shift) - 1
-
-    def _foreign(self, theirs: Array, mine: Array) -> Array:
-        return (theirs != 0) & ((theirs ^ mine) >> self.block_shift != 0)
-
-    def _meetings(
-        self, shadow: Shadow, kind: str, cells: Array, stamps: Array
-    ) -> Iterator[tuple[str, Array]]:
-        """Records the access, and yields the stamps of accesses that could conflict with it."""
-        for (other_kind, _), plane in list(shadow.planes.items()):
-            if other_kind in _CONFLICTS[kind] and (earlier := plane.take(cells)).any():
-                yield other_kind, earlier
-        latest = shadow.planes[kind, 0]
-        displaced = None if kind == "write" else latest.take(cells)
-        latest[cells] = stamps
-        winners = latest.take(cells)
-        if displaced is None:
-            if not np.array_equal(winners, stamps):
-                yield kind, winners
-            return
-        for loser in (displaced, stamps):
-            if (lost := self._foreign(loser, winners)).any():
-                shadow.planes[kind, 1][cells[lost]] = loser[lost]
-
-    def _check(
+    def access(
         self,
         op: Op,
-        kind: str,
-        other_kind: str,
-        buffer: Buffer,
-        offsets: Array,
-        stamps: Array,
-        earlier: Array,
+        group: Group,
+        footprint: Footprint,
+        buffers: list[Buffer],
+        value: Array | None = None,
+        wrote: Array | None = None,
     ) -> None:
-        suspects = np.flatnonzero(self._foreign(earlier, stamps))
+        """A store comes here before it runs, with its `value`. A compare-and-swap has `wrote`."""
+        if not any(buffer.address in self._shadows for buffer in buffers):
+            return
+        blocks, epochs = group.blocks, self._ordering.epochs[group.blocks]
+        stamps = (blocks + 1) << self._block_shift | epochs << self._op_bits | self._numbers[op]
+        if len(buffers) == 1 and self._record_whole_tiles(op, footprint, buffers[0], stamps):
+            return
+        for touch in footprint.touches():
+            if not (shadow := self._shadows.get(touch.buffer.address)):
+                continue
+            elements = _Elements(op, touch, footprint.shape, stamps, value)
+            parts = shadow.cells(touch.buffer, elements.offsets)
+            if self._sequences.concern(op, shadow):
+                done = np.ones(len(parts[0]), np.bool_) if wrote is None else elements.of(wrote)
+                self._sequences.access(op, shadow, blocks, elements.lanes(), parts[0], done)
+            for cells in parts:
+                for earlier in self._conflicting(shadow, op, cells):
+                    self._check(elements, earlier)
+                if _kind(op) == "write" and not _increases(cells):
+                    self._check_collisions(elements, shadow.plane("write"), cells)
+                self._record(shadow, op, cells, elements.stamps)
+        if is_atomic(op):
+            self._ordering.end_op(blocks, releases(op))
+
+    def _record_whole_tiles(
+        self, op: Op, footprint: Footprint, buffer: Buffer, stamps: Array
+    ) -> bool:
+        """The short way, for a plain access to tiles that no other block has a claim on."""
+        if not isinstance(footprint, Tiles) or op.attributes["order"] != "weak":
+            return False
+        shadow = self._shadows[buffer.address]
+        if (cells := shadow.tile_cells(buffer, footprint, len(stamps))) is None:
+            return False
+        if op.name not in LOADS and not _increases(cells) and len(np.unique(cells)) < len(cells):
+            return False
+        if any(self._foreign(s, stamps).any() for s in self._conflicting(shadow, op, cells)):
+            return False
+        self._record(shadow, op, cells, stamps)
+        return True
+
+    def _block(self, stamp: int) -> int:
+        return (int(stamp) >> self._block_shift) - 1
+
+    def _foreign(self, theirs: Array, mine: Array) -> Array:
+        return (theirs != 0) & ((theirs ^ mine) >> self._block_shift != 0)
+
+    def _conflicting(self, shadow: Shadow, op: Op, cells: Array) -> Iterator[Array]:
+        """The stamps of earlier accesses that could conflict with this one."""
+        for (kind, _), plane in list(shadow.planes.items()):
+            if kind in _CONFLICTS[_kind(op)] and (earlier := plane.take(cells)).any():
+                yield earlier
+
+    def _record(self, shadow: Shadow, op: Op, cells: Array, stamps: Array) -> None:
+        latest = shadow.plane(kind := _kind(op))
+        displaced = None if kind == "write" else latest.take(cells)
+        latest[cells] = stamps
+        if displaced is not None:
+            winners = latest.take(cells)
+            for loser in (displaced, stamps):
+                if (lost := self._foreign(loser, winners)).any():
+                    shadow.plane(kind, 1)[cells[lost]] = loser[lost]
+
+    def _check_collisions(self, elements: _Elements, scratch: Array, cells: Array) -> None:
+        """Finds the elements of one write that share a cell."""
+        scratch[cells] = positions = np.arange(len(cells))
+        if np.array_equal(winners := scratch.take(cells), positions):
+            return
+        op, rivals = elements.op, elements.stamps[winners]
+        if op.name in STORES and op.attributes["order"] == "weak":
+            clash = (rivals == elements.stamps) & (elements.stored != elements.stored[winners])
+            if clash.any():
+                message = (
+                    "this store gives one element different values, through duplicate indices or a"
+                    " zero stride; which of them stays is undefined"
+                )
+                self._report_at(elements, int(clash.argmax()), message)
+        self._check(elements, rivals, winners)
+
+    def _check(self, elements: _Elements, earlier: Array, winners: Array | None = None) -> None:
+        """`winners` is given where the other accesses are elements of this same op."""
+        op, buffer = elements.op, elements.buffer
+        if not len(suspects := np.flatnonzero(self._foreign(earlier, elements.stamps))):
+            return
+        numbers = earlier[suspects] % (1 << self._op_bits)
+        for number in np.flatnonzero(np.bincount(numbers)).tolist():
+            pair = op, (other := self._ops[number]), buffer
+            if self._reported.get(pair) is False:
+                continue
+            own, equal = suspects[numbers == number], False
+            if (position := self._first_unordered(elements.stamps, earlier, own)) is None:
+                continue
+            if op.name in STORES and other.name in STORES:
+                held = (
+                    buffer.flat[elements.offsets] if winners is None else elements.stored[winners]
+                )
+                own = own[(held != elements.stored)[own]]
+                unequal = self._first_unordered(elements.stamps, earlier, own)
+                position, equal = (position, True) if unequal is None else (unequal, False)
+            self._reported[pair] = equal
+            message = (
+                f"this {_kind(op)} races with a{'n' * is_atomic(other)} {_kind(other)} by another"
+                " block; no release and acquire orders them"
+            )
+            self._report_at(
+                elements,
+                position,
+                message + ". The two stored equal values" * equal,
+                other_location=other.location,
+                other_block=self._launch.block(self._block(earlier[position])),
+                equal_values=equal,
+            )
+
+    def _first_unordered(self, stamps: Array, earlier: Array, suspects: Array) -> int | None:
         theirs, mine = earlier[suspects], stamps[suspects]
         changes = np.ones(len(suspects), np.bool_)  # neighbours mostly repeat the same pair
         changes[1:] = (theirs[1:] != theirs[:-1]) | (mine[1:] != mine[:-1])
-        for position in suspects[changes].tolist():
-            stamp = int(earlier[position])
-            block, other_block = (int(self._block(s[position])) for s in (stamps, earlier))
-            epoch, op_number = divmod(stamp % (1 << self.block_shift), 1 << self.op_bits)
-            if not self.ordering.precedes(other_block, epoch, block):
-                article = "n" * other_kind.startswith("a")
-                self.report(
-                    "race",
-                    f"this {kind} races with a{article} {other_kind} by another block; no release"
-                    " and acquire orders them",
-                    op,
-                    block,
-                    argument=buffer.name,
-                    index=buffer.index(offsets[position]),
-                    other_location=self.ops[op_number].location,
-                    other_block=self.launch.block(other_block),
-                )
-                return
+        rows = (column[changes].tolist() for column in (suspects, theirs, mine))
+        for position, their_stamp, my_stamp in zip(*rows, strict=True):
+            epoch = their_stamp % (1 << self._block_shift) >> self._op_bits
+            if not self._ordering.precedes(self._block(their_stamp), epoch, self._block(my_stamp)):
+                return position
+        return None
+
+    def _report_at(self, elements: _Elements, position: int, message: str, **more: object) -> None:
+        buffer, block = elements.buffer, self._block(elements.stamps[position])
+        index = buffer.index(elements.offsets[position])
+        self._report("race", message, elements.op, block, argument=buffer.name, index=index, **more)
 
     def unwritten(self, buffer: Buffer) -> Array:
         """True for each element that no block has written."""
         untouched = np.ones(buffer.shape, np.bool_)
-        if shadow := self.shadows.get(buffer.address):
+        if shadow := self._shadows.get(buffer.address):
             cells = shadow.cells(buffer, buffer.offsets())[0]
             for (kind, _), plane in shadow.planes.items():
                 if kind.endswith("write"):
                     untouched &= plane[cells] == 0
         return untouched
+
+
+def _increases(cells: Array) -> bool:
+    return bool((cells[1:] > cells[:-1]).all())

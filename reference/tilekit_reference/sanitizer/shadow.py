@@ -1,26 +1,29 @@
-"""Per-element records beside the arguments. Only the pages that are touched take memory."""
+"""Records beside the arguments' elements. Only the pages that are touched take memory."""
 
 import math
 import mmap
-from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..interpreter.memory.space import Buffer
+from ..interpreter.memory.tiles import Tiles, highest, lowest
 from ..ir.elements import Array
 
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+_SMALLEST_TILE, _ELEMENTS_AT_A_TIME = 16, 1 << 18
 
 
-def sparse_zeros(count: int) -> Array:
-    """int64 zeros. NumPy would ask for huge pages, which a stray access fills 2 MiB at a time."""
-    if count < 1 << 23 or not hasattr(mmap, "MAP_PRIVATE"):
-        return np.zeros(count, np.int64)
-    pages = mmap.mmap(-1, count * 8, mmap.MAP_PRIVATE | _NO_RESERVE)
+def sparse_zeros(count: int, dtype: Any = np.int64) -> Array:
+    """NumPy would ask for huge pages, which a stray access fills 2 MiB at a time."""
+    size = count * np.dtype(dtype).itemsize
+    if size < 1 << 26 or not hasattr(mmap, "MAP_PRIVATE"):
+        return np.zeros(count, dtype)
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE)
     if hasattr(mmap, "MADV_NOHUGEPAGE"):
         pages.madvise(mmap.MADV_NOHUGEPAGE)
-    return np.frombuffer(pages, np.int64)
+    return np.frombuffer(pages, dtype)
 
 
 def _start(buffer: Buffer) -> int:
@@ -31,22 +34,98 @@ def _end(buffer: Buffer) -> int:
     return _start(buffer) + buffer.flat.nbytes
 
 
+class _Tiling(NamedTuple):
+    """A partition of an array into tiles that share no element. Axes are in the tiles' order."""
+
+    first_cell: int
+    width: int
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+    tile: tuple[int, ...]
+
+    @property
+    def counts(self) -> list[int]:
+        return [-(-extent // size) for extent, size in zip(self.extents, self.tile, strict=True)]
+
+
 class Shadow:
-    """Shared by the arguments that overlap. A cell is the size of their smallest element."""
+    """Shared by the arguments that overlap. A cell is the size of their smallest element.
+
+    While every access goes through one partition of one array, a cell is a whole tile instead.
+    """
 
     def __init__(self, buffers: Sequence[Buffer]) -> None:
-        self.start = min(map(_start, buffers))
-        self.cell_bytes = math.gcd(*(buffer.itemsize for buffer in buffers))
-        count = (max(map(_end, buffers)) - self.start) // self.cell_bytes
-        self.planes: dict[tuple[str, int], Array] = defaultdict(lambda: sparse_zeros(count))
-        self._first_cells = {id(b): (_start(b) - self.start) // self.cell_bytes for b in buffers}
+        start = min(map(_start, buffers))
+        self._cell_bytes = math.gcd(*(buffer.itemsize for buffer in buffers))
+        self._count = (max(map(_end, buffers)) - start) // self._cell_bytes
+        self._first_cells = {id(b): (_start(b) - start) // self._cell_bytes for b in buffers}
+        self._tiling: _Tiling | None = None
+        self._is_fine = False
+        self.planes: dict[tuple[str, int], Array] = {}
+
+    def plane(self, name: str, number: int = 0) -> Array:
+        if (name, number) not in self.planes:
+            count = math.prod(self._tiling.counts) if self._tiling else self._count
+            self.planes[name, number] = sparse_zeros(count)
+        return self.planes[name, number]
 
     def cells(self, buffer: Buffer, offsets: Array) -> list[Array]:
         """The cells of the elements: one array for each cell of an element."""
-        width, first = buffer.itemsize // self.cell_bytes, self._first_cells[id(buffer)]
+        self._refine()
+        width, first = buffer.itemsize // self._cell_bytes, self._first_cells[id(buffer)]
         if width == 1 and not first:
             return [offsets]
         return [offsets * width + (first + part) for part in range(width)]
+
+    def tile_cells(self, buffer: Buffer, tiles: Tiles, lanes: int) -> Array | None:
+        """The cell of each lane's tile, if cells can stay whole tiles."""
+        if self._is_fine or not _is_partition(buffer, tiles):
+            return None
+        first, width = self._first_cells[id(buffer)], buffer.itemsize // self._cell_bytes
+        tiling = _Tiling(first, width, tuple(tiles.extents), tuple(tiles.strides), tiles.shape)
+        if self._tiling not in (None, tiling):
+            return None
+        cells = np.zeros(lanes, np.int64)
+        for axis, (origin, count) in enumerate(zip(tiles.origins, tiling.counts, strict=True)):
+            needed = tiles.shape[axis] if tiles.unchecked[axis] else 1
+            if lowest(origin) < 0 or highest(origin) + needed > tiles.extents[axis]:
+                return None
+            cells = cells * count + origin // tiles.shape[axis]
+        self._tiling = tiling
+        return cells
+
+    def _refine(self) -> None:
+        """Gives each element the records of its tile."""
+        tiling, self._tiling, self._is_fine = self._tiling, None, True
+        if tiling is None:
+            return
+        inner = np.indices((1, *tiling.tile), sparse=True)[1:]
+        step = max(1, _ELEMENTS_AT_A_TIME // math.prod(tiling.tile))
+        for key, coarse in self.planes.items():
+            self.planes[key] = fine = sparse_zeros(self._count)
+            touched = np.flatnonzero(coarse)
+            for start in range(0, len(touched), step):
+                some = touched[start : start + step].reshape(-1, *[1] * len(inner))
+                inside: Any = True
+                offsets: Any = 0
+                for axis, index in enumerate(np.unravel_index(some, tiling.counts)):
+                    positions = index * tiling.tile[axis] + inner[axis]
+                    inside = inside & (positions < tiling.extents[axis])
+                    offsets = offsets + positions * tiling.strides[axis]
+                cells = offsets[inside] * tiling.width + tiling.first_cell
+                for part in range(tiling.width):
+                    fine[cells + part] = np.broadcast_to(coarse[some], inside.shape)[inside]
+
+
+def _is_partition(buffer: Buffer, tiles: Tiles) -> bool:
+    return (
+        tiles.view.sparse_axis is None
+        and tiles.view.steps == tiles.shape
+        and math.prod(tiles.shape) >= _SMALLEST_TILE
+        and tiles.is_whole(buffer)
+        and not buffer.interleaved
+        and all(stride or n == 1 for stride, n in zip(buffer.strides, buffer.shape, strict=True))
+    )
 
 
 def shadows(buffers: Sequence[Buffer], written: set[int]) -> dict[int, Shadow]:

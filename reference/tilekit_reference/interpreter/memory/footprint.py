@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...ir.elements import Array
-from .space import Buffer, Memory
+from .space import Buffer, Memory, of_lanes
 
 
 class OutOfBounds(Exception):
@@ -24,20 +24,39 @@ class Touch(NamedTuple):
     active: Array | None
     stray: Array | None
     """Elements that the op asks for and the buffer does not have. They are not active."""
+    lanes: Array | None
+    """The lanes that go to this buffer, to which the fields above are cut down. None is all."""
+
+    def lane(self, position: int) -> int:
+        return position if self.lanes is None else int(self.lanes[position])
+
+    def cut(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape if self.lanes is None else (len(self.lanes), *shape[1:])
 
     def refuse_strays(self) -> None:
         if self.stray is not None:
             stray, offsets = np.broadcast_arrays(self.stray, self.offsets)
             first = tuple(np.argwhere(stray)[0])
-            raise OutOfBounds(self.buffer, int(first[0]), int(offsets[first]))
+            raise OutOfBounds(self.buffer, self.lane(int(first[0])), int(offsets[first]))
 
     def select(self, shape: tuple[int, ...], *tiles: Array) -> list[Array]:
         """The active offsets, then the matching elements of each tile, as flat arrays."""
-        full = [np.broadcast_to(tile, shape) for tile in (self.offsets, *tiles)]
+        shape, own = self.cut(shape), (of_lanes(tile, self.lanes) for tile in tiles)
+        full = [np.broadcast_to(tile, shape) for tile in (self.offsets, *own)]
         if self.active is None:
             return [tile.ravel() for tile in full]
         active = np.broadcast_to(self.active, shape)
         return [tile[active] for tile in full]
+
+    def place(self, tile: Array, values: Array) -> None:
+        """The reverse of `select`: puts a value for each active element into a full tile."""
+        own = tile if self.lanes is None else tile[self.lanes]
+        if self.active is None:
+            own[...] = values.reshape(own.shape)
+        else:
+            own[np.broadcast_to(self.active, own.shape)] = values
+        if self.lanes is not None:
+            tile[self.lanes] = own
 
 
 def conjunction(*masks: Array | None) -> Array | None:
@@ -50,6 +69,8 @@ class Footprint(ABC):
 
     memory: Memory
     shape: tuple[int, ...]
+    may_have_padded = True
+    """False once a read is known to have left nothing out."""
 
     @abstractmethod
     def addresses(self) -> tuple[Array, Array]:
@@ -61,25 +82,25 @@ class Footprint(ABC):
 
     def touches(self) -> Iterator[Touch]:
         (bases, offsets), mask = self.addresses(), self.mask()
-        for buffer, owned in self.memory.owners(bases):
-            own_offsets = (bases - buffer.address) // buffer.itemsize + offsets
-            wanted = conjunction(mask, owned)
+        for buffer, lanes in self.memory.owners(bases):
+            starts = (of_lanes(bases, lanes) - buffer.address) // buffer.itemsize
+            own_offsets, wanted = starts + of_lanes(offsets, lanes), of_lanes(mask, lanes)
             inside = buffer.contains(own_offsets)
             stray = ~inside if wanted is None else wanted & ~inside
             if stray.any():
-                yield Touch(buffer, own_offsets, conjunction(wanted, inside), stray)
+                yield Touch(buffer, own_offsets, conjunction(wanted, inside), stray, lanes)
             else:
-                yield Touch(buffer, own_offsets, wanted, None)
+                yield Touch(buffer, own_offsets, wanted, None, lanes)
 
     def read(self, padding: Array, undefined: Array) -> Array:
-        result = padding
-        for buffer, offsets, active, stray in self.touches():
-            if buffer.span:
-                values = buffer.flat.take(offsets, mode="clip")
-                result = values if active is None else np.where(active, values, result)
-            if stray is not None:
-                result = np.where(stray, undefined, result)
-        return result if result.ndim else result.reshape((1,) * (len(self.shape) + 1))
+        touches = list(self.touches())
+        if touches[0].lanes is None:
+            result = _read(touches[0], padding, undefined)
+            return result if result.ndim else result.reshape((1,) * (len(self.shape) + 1))
+        result = np.empty((_batch(touches), *self.shape), undefined.dtype)
+        for touch in touches:
+            result[touch.lanes] = _read(touch, of_lanes(padding, touch.lanes), undefined)
+        return result
 
     def write(self, tile: Array) -> None:
         for touch in self.checked_touches():
@@ -90,6 +111,18 @@ class Footprint(ABC):
 
     def checked_touches(self) -> list[Touch]:
         touches = list(self.touches())
-        for touch in touches:
+        for touch in () if self.memory.forgiving else touches:
             touch.refuse_strays()
         return touches
+
+
+def _batch(touches: list[Touch]) -> int:
+    return sum(len(touch.lanes) for touch in touches if touch.lanes is not None)
+
+
+def _read(touch: Touch, padding: Array, undefined: Array) -> Array:
+    result = padding
+    if touch.buffer.span:
+        values = touch.buffer.flat.take(touch.offsets, mode="clip")
+        result = values if touch.active is None else np.where(touch.active, values, result)
+    return result if touch.stray is None else np.where(touch.stray, undefined, result)

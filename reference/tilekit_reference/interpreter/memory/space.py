@@ -21,7 +21,11 @@ _FEW = 8
 class Buffer:
     """An array argument, with strides that are non-negative multiples of its item size."""
 
-    def __init__(self, name: str, array: Array, strides: Sequence[int] | None = None) -> None:
+    def __init__(
+        self, name: str, array: Array, strides: Sequence[int] | None = None, source: Any = None
+    ) -> None:
+        self.source = source
+        """The caller's own object for this array."""
         self.name, self.array, self.shape = name, array, array.shape
         self.itemsize = itemsize = array.itemsize
         self.strides = tuple(strides or (stride // itemsize for stride in array.strides))
@@ -104,6 +108,8 @@ class Memory:
         self.buffers = [Buffer("(no argument)", np.empty(0, np.uint8))]
         self.version = 0
         """Grows whenever memory may have changed."""
+        self.forgiving = False
+        """A sanitizer reports what has no meaning, so it is skipped and the launch goes on."""
 
     def _add(self, buffer: Buffer) -> int:
         buffer.address = (len(self.buffers) << RANGE_BITS) + (1 << RANGE_BITS - 1)
@@ -129,11 +135,16 @@ class Memory:
         return self.buffers[number if 0 <= number < len(self.buffers) else 0]
 
     def owners(self, addresses: Array) -> Iterator[tuple[Buffer, Array | None]]:
-        """Each buffer that the addresses point into, and which of them do (None for all)."""
-        if addresses.size == 1:
-            yield self.owner(addresses.item()), None
+        """Each buffer that the addresses point into, and the lanes that do (None for all)."""
+        numbers = addresses.reshape(len(addresses), -1)[:, 0] >> RANGE_BITS
+        if len(numbers) == 1 or numbers.min() == numbers.max():
+            yield self.owner(int(numbers[0]) << RANGE_BITS), None
             return
-        numbers = addresses >> RANGE_BITS
-        distinct = np.unique(numbers).tolist()
-        for number in distinct:
-            yield self.owner(number << RANGE_BITS), numbers == number if len(distinct) > 1 else None
+        order = np.argsort(numbers, kind="stable")
+        for lanes in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
+            yield self.owner(int(numbers[lanes[0]]) << RANGE_BITS), lanes
+
+
+def of_lanes(tile: Any, lanes: Array | None) -> Any:
+    """The part of a tile that some lanes hold. What all lanes share is kept as it is."""
+    return tile if lanes is None or not np.ndim(tile) or len(tile) == 1 else tile[lanes]

@@ -63,6 +63,15 @@ class Tiles(Footprint):
         positions = self.positions(axis)
         return conjunction((positions >= 0) & (positions < self._lanes(extent)))
 
+    def is_whole(self, buffer: Buffer) -> bool:
+        """Whether the view is the argument itself, not a slice of it."""
+        return (
+            _uniform((self.base, *self.extents, *self.strides))
+            and self.base == buffer.address
+            and sorted(zip(self.extents, self.strides, strict=True))
+            == sorted(zip(buffer.shape, buffer.strides, strict=True))
+        )
+
     def addresses(self) -> tuple[Array, Array]:
         offsets = self._lanes(0)
         for axis, stride in enumerate(self.strides):
@@ -78,6 +87,7 @@ class Tiles(Footprint):
         if (pieces := _pieces(rows)) is None:
             return super().read(padding, undefined)
         if len(pieces) == 1 and pieces[0][0] is None:
+            self.may_have_padded = False
             _, windows, starts = pieces[0]
             tile = windows[selection := _as_slice(starts)]
             # A view must not change under a later store, nor slow down what is done with it.
@@ -172,7 +182,7 @@ def _pieces(tiles: Tiles) -> list[Piece] | None:
         reach = sum([(length - 1) * stride for length, stride in zip(shape, strides, strict=True)])
         if min(strides) < 0 or lowest(starts) < 0 or highest(starts) + reach >= buffer.span:
             return None
-        if buffer.has_gaps and not (own_extents and _is_whole(tiles, buffer)):
+        if buffer.has_gaps and not (own_extents and tiles.is_whole(buffer)):
             return None
         whole = len(kinds) == 1 and shape == tiles.shape
         place = None if whole else (lanes, *map(slice, shape))
@@ -193,13 +203,3 @@ def _as_slice(starts: Number) -> slice | Array:
 
 def _uniform(values: Sequence[Number]) -> bool:
     return np.ndarray not in map(type, values)
-
-
-def _is_whole(tiles: Tiles, buffer: Buffer) -> bool:
-    """Whether the view is the argument itself, not a slice of it."""
-    return (
-        _uniform((tiles.base, *tiles.extents, *tiles.strides))
-        and tiles.base == buffer.address
-        and sorted(zip(tiles.extents, tiles.strides, strict=True))
-        == sorted(zip(buffer.shape, buffer.strides, strict=True))
-    )

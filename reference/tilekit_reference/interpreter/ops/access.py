@@ -8,7 +8,7 @@ from ...ir import Op, Tile
 from ...ir.elements import E5M2, F16, I1, UNSIGNED, Array, Element, unsigned
 from ...ir.kinds import ATOMICS, LOADS, STORES
 from ..floats import narrow
-from ..group import Group
+from ..group import PADDINGS, Group
 from ..memory.atomics import Update
 from ..memory.footprint import Footprint
 from ..memory.pointers import Pointers
@@ -18,7 +18,13 @@ from .table import Execute, grouped, pure
 
 ADDRESS_ROLES = ("base", "extent", "stride", "index", "term")
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
-_PADDINGS = {"zero": 0.0, "neg_zero": -0.0, "nan": np.nan, "pos_inf": np.inf, "neg_inf": -np.inf}
+_PADDING_MODES = {
+    "zero": 0.0,
+    "neg_zero": -0.0,
+    "nan": np.nan,
+    "pos_inf": np.inf,
+    "neg_inf": -np.inf,
+}
 
 Locate = Callable[[Memory, Sequence[Array]], Footprint]
 
@@ -52,7 +58,7 @@ def _view_padding(op: Op) -> Array | None:
     view, element = op.attributes.get("view"), op.type.element
     if not view or not view.padding:
         return None
-    value = np.full(1, _PADDINGS[view.padding])
+    value = np.full(1, _PADDING_MODES[view.padding])
     if element is E5M2:  # a conversion would saturate; its bits are the high half of an f16's
         return (narrow(value, F16) >> 8).astype(np.uint8)[0]
     return unsigned(narrow(value, element) if element.format else value.astype(element.dtype))[0]
@@ -61,14 +67,21 @@ def _view_padding(op: Op) -> Array | None:
 @grouped(*LOADS)
 def _load(op: Op) -> Execute:
     locate, dtype, padded = locator(op), op.type.element.dtype, op.positions("padding")
-    garbage = [_undefined(op.type.element, finite) for finite in (False, True)]
+    garbage = {name: _undefined(op.type.element, finite=name != "nan") for name in PADDINGS}
+    undetermined = garbage | {"zero": np.zeros_like(garbage["nan"])}
     view_padding = _view_padding(op)
 
     def load(group: Group, *operands: Array) -> Array:
-        undefined = garbage[group.launch.finite_padding]
-        padding = undefined if view_padding is None else view_padding
-        padding = unsigned(operands[padded[0]]) if padded else padding
-        return locate(group.launch.memory, operands).read(padding, undefined).view(dtype)
+        launch = group.launch
+        footprint, undefined = locate(launch.memory, operands), garbage[launch.padding]
+        if padded or view_padding is not None:
+            padding = unsigned(operands[padded[0]]) if padded else view_padding
+            assert padding is not None
+            return footprint.read(padding, undefined).view(dtype)
+        tile = footprint.read(undetermined[launch.padding], undefined)
+        if footprint.may_have_padded and not launch.trail.padded and footprint.mask() is not None:
+            launch.trail.padded = op
+        return tile.view(dtype)
 
     return load
 
@@ -107,10 +120,7 @@ def _atomic(op: Op) -> Execute:
             offsets, *selected = touch.select(shape, *values)
             before = flat[offsets]
             old = update.apply(flat, offsets, *selected)
-            if touch.active is None:
-                found = old.reshape(shape)
-            else:
-                found[np.broadcast_to(touch.active, shape)] = old
+            touch.place(found, old)
             memory.version += not np.array_equal(before, flat[offsets])
         return found.view(tile.element.dtype)
 

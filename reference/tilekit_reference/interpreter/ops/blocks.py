@@ -25,6 +25,8 @@ def _next_index(op: Op) -> Execute:
 
     def advance(group: Group, index: Array, stop: Array, step: Array) -> Array:
         if (step.item() if len(step) == 1 else step.min()) <= 0:
+            if group.launch.memory.forgiving:
+                return np.where(step > 0, np.minimum(index, stop - step) + step, stop)
             lane = int(step.argmin())
             raise KernelError(group.describe(op, lane, f"range() has step {step[lane]}, not > 0"))
         return np.minimum(index, stop - step) + step

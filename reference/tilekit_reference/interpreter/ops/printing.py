@@ -50,6 +50,7 @@ def _print(op: Op) -> Execute:
         return _CONVERSION.sub(substitute, op.attributes["format"])
 
     def show(group: Group, *tiles: Array) -> None:
-        sys.stdout.write("".join(line(tiles, lane) for lane in range(len(group.blocks))))
+        if not group.launch.quiet:
+            sys.stdout.write("".join(line(tiles, lane) for lane in range(len(group.blocks))))
 
     return show
