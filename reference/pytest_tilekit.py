@@ -1,51 +1,52 @@
 """tilekit's pytest plugin. It stands outside the package, so that loading it imports nothing."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
-from pathlib import Path
+from typing import Any
 
 import pytest
+
+_INSTALLED = pytest.StashKey[bool]()
+_FLAG: dict[str, Any] = {"action": "store_true"}
+_OPTIONS: dict[str, tuple[dict[str, Any], str]] = {
+    "cpu": (_FLAG, "run plain cuTile code on the reference backend"),
+    "sanitize": (_FLAG, "run every reference launch sanitized"),
+    "keep-going": (_FLAG, "sanitize, collect the findings, and fail at the end"),
+    "orders": ({"type": int, "metavar": "N"}, "sanitize each launch in N more orders of blocks"),
+    "sarif": ({"metavar": "PATH"}, "sanitize, and write the findings as SARIF"),
+    "padding": ({"choices": ("zero", "huge", "nan")}, "what undetermined padding reads as"),
+    "coverage": (_FLAG, "list the kernels launched, and their lines that never ran"),
+    "compare": (_FLAG, "repeat the GPU's launches on the reference backend, sanitized"),
+    "compare-mib": ({"type": float, "metavar": "MIB"}, "the largest launch to repeat (64)"),
+    "compare-seconds": ({"type": float, "metavar": "S"}, "the time to spend on each kernel (10)"),
+    "manifest": ({"metavar": "PATH"}, "save the keys that the tests used as a manifest"),
+}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("tilekit")
-    group.addoption(
-        "--tilekit-cpu", action="store_true", help="run plain cuTile code on the reference backend"
-    )
-    group.addoption(
-        "--tilekit-sanitize", action="store_true", help="run every reference launch sanitized"
-    )
-    group.addoption(
-        "--tilekit-manifest", metavar="PATH", help="save the keys that the tests used as a manifest"
-    )
+    for name, (form, text) in _OPTIONS.items():
+        group.addoption(f"--tilekit-{name}", default=None, help=text, **form)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """A conftest may already touch the GPU, so this cannot wait for pytest_configure."""
-    options, undo = early_config.known_args_namespace, ExitStack()
-    early_config.add_cleanup(undo.close)
-    if options.tilekit_cpu:
-        from tilekit.emulation import plain_cutile_on_cpu
-
-        undo.enter_context(plain_cutile_on_cpu())
-    if options.tilekit_sanitize:  # the variable also reaches the tests' threads and processes
-        undo.enter_context(pytest.MonkeyPatch.context()).setenv("TILEKIT_SANITIZE", "1")
+    _install(early_config, early_config.known_args_namespace)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs a usable GPU, and is skipped without one")
-    if config.getoption("tilekit_manifest") and getattr(config.option, "numprocesses", None):
-        raise pytest.UsageError("--tilekit-manifest sees one process only. Run it without -n.")
-    if path := config.getoption("tilekit_manifest"):
-        from tilekit.errors import ArgumentError
-        from tilekit.serving import manifest
-        from tilekit.support import storage
+    _install(config, config.option)  # a plugin that a conftest loads has missed the hook above
 
-        try:
-            storage.check_destination(Path(path), manifest.FORMAT)
-        except ArgumentError as error:
-            raise pytest.UsageError(f"--tilekit-manifest: {error}") from None
+
+def _install(config: pytest.Config, parsed: Any) -> None:
+    names = (name.replace("-", "_") for name in _OPTIONS)
+    options = {name: getattr(parsed, f"tilekit_{name}") for name in names}
+    if _INSTALLED not in config.stash and any(value is not None for value in options.values()):
+        from tilekit.testing import plugin
+
+        config.stash[_INSTALLED] = True
+        plugin.install(config, options)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -54,13 +55,6 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
         if not (gpu := tilekit.gpu_status()):
             pytest.skip(str(gpu.reason))
-
-
-def pytest_sessionfinish(session: pytest.Session) -> None:
-    if path := session.config.getoption("tilekit_manifest"):
-        import tilekit
-
-        tilekit.save_manifest(path)
 
 
 @pytest.fixture(params=["reference", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -64,15 +64,15 @@ def _run(program: Program, launch: Launch, arguments: Arguments) -> None:
     try:
         # The sanitizer goes last, so that the others have seen an op by the time it raises.
         _interpret(program, run, arguments, [*mode.observers, sanitizer])
+        for seed in (seed for seed in orders if seed != mode.seed):
+            trial = Run(program.name, launch.grid, seed, padding, quiet=True)
+            try:
+                _interpret(program, trial, _copied(untouched), [sanitizer])
+            except KernelError as error:
+                raise type(error)(f"{error}\nThis was under tilekit.schedule({seed}).") from None
     finally:
         for listener in mode.listeners:
             listener(launch.family.function, arguments.key, run.trail)
-    for seed in (seed for seed in orders if seed != mode.seed):
-        trial = Run(program.name, launch.grid, seed, padding, quiet=True)
-        try:
-            _interpret(program, trial, _copied(untouched), [sanitizer])
-        except KernelError as error:
-            raise type(error)(f"{error}\nThis was under tilekit.schedule({seed}).") from None
 
 
 def _copied(arguments: Arguments) -> Arguments:

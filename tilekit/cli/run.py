@@ -1,50 +1,93 @@
-"""`tilekit run`: a plain cuTile script, unchanged."""
+"""`tilekit run`: a plain cuTile program, unchanged."""
 
 import argparse
 import os
-import runpy
 import sys
+from collections.abc import Callable
+from functools import partial
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 
+from tilekit_reference.interpreter.group import PADDINGS
+from tilekit_reference.sanitizer import SanitizerError
+
 from ..core import modes
-from ..emulation import plain_cutile_on_cpu
 from ..emulation.patches import Patches
-from ..errors import ArgumentError
-from ..support import storage
-from . import report
+from ..errors import ArgumentError, TilekitError
+from ..testing.checked_run import CheckedRun, Settings, check_output
+from . import report, script
 
 
 def add_options(run: argparse.ArgumentParser) -> None:
-    run.add_argument("--sanitize", action="store_true", help="stop at the first finding")
-    run.add_argument("--report", type=Path, metavar="HTML", help="write a page about the launches")
-    run.add_argument(
-        "--target", help="refuse what this architecture lacks", choices=modes.TARGETS, metavar="SM"
-    )
-    run.add_argument("script", type=Path)
-    run.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
+    option, flag = run.add_argument, partial(run.add_argument, action="store_true")
+    flag("--sanitize", help="stop at the first finding")
+    flag("--keep-going", help="sanitize, collect the findings, and fail at the end")
+    option("--orders", type=int, metavar="N", help="sanitize in N more orders of blocks")
+    option("--sarif", type=Path, metavar="PATH", help="sanitize, and write the findings as SARIF")
+    option("--report", type=Path, metavar="HTML", help="write a page about the launches")
+    option("--padding", choices=PADDINGS, help="what undetermined padding reads as (huge)")
+    flag("--coverage", help="list the kernels launched, and their lines that never ran")
+    flag("--compare", help="run on the GPU, and repeat its launches on the CPU, sanitized")
+    option("--compare-mib", type=float, metavar="MIB", help="the largest launch to repeat (64)")
+    option("--compare-seconds", type=float, metavar="S", help="the time for each kernel (10)")
+    option("--target", help="refuse what this GPU lacks", choices=modes.TARGETS, metavar="SM")
+    flag("-m", dest="is_module", help="the program is a module, as for python -m")
+    option("script", help="a Python file, or with -m a module")
+    option("arguments", nargs=argparse.REMAINDER, help="passed to the program")
 
 
 def check(options: argparse.Namespace) -> None:
-    if not options.script.is_file():
-        raise ArgumentError(f"The script {options.script} does not exist. Pass a Python file.")
-    if output := options.report:
-        storage.check_destination(output, report.FORMAT)
-        if not os.access(output.absolute().parent, os.W_OK):
-            raise ArgumentError(f"--report cannot write {output}. Choose another folder.")
+    """Refuses what it can before the program starts."""
+    name = options.script
+    if options.is_module:
+        package = name.partition(".")[0]  # looking further would import it
+        if not package or not (PathFinder.find_spec(package, [os.getcwd()]) or find_spec(package)):
+            raise ArgumentError(f"-m names {name}, which is no module here. Check its name.")
+    elif not Path(name).is_file():
+        raise ArgumentError(f"The script {name} does not exist. Pass a Python file.")
+    if options.report:
+        check_output("--report", options.report, report.FORMAT)
+    _checked_run(options)
+
+
+def _checked_run(options: argparse.Namespace) -> CheckedRun:
+    keep_going = options.keep_going or bool(options.report and not options.sanitize)
+    settings = Settings.of(
+        "--", vars(options) | {"cpu": not options.compare, "keep_going": keep_going}
+    )
+    beside = [] if options.is_module else [Path(options.script).resolve().parent]
+    return CheckedRun(settings, Path.cwd(), *beside)
 
 
 def run(options: argparse.Namespace) -> int:
-    script, page = options.script, report.Report()
-    output = options.report and options.report.absolute()
+    checked = _checked_run(options)
+    outputs: list[Callable[[], None]] = [checked.save]
     with Patches() as patches:
-        patches.enter_context(plain_cutile_on_cpu(options.target))
-        patches.enter_context(modes.backend("reference", options.target))
-        patches.attribute(sys, "argv", [str(script), *options.arguments])
-        patches.attribute(sys, "path", [str(script.resolve().parent), *sys.path])
-        if options.sanitize:
-            patches.item(os.environ, "TILEKIT_SANITIZE", "1")
-        if output:
-            patches.callback(page.save, output)
-            patches.enter_context(page.recording(stop_at_finding=options.sanitize))
-        runpy.run_path(str(script.absolute()), run_name="__main__")
-    return int(bool(page.findings))
+        checked.install(patches)
+        if checked.settings.cpu:
+            patches.enter_context(modes.backend("reference", options.target))
+        if options.report:
+            (page := report.Report(checked.log)).install(patches)
+            outputs.append(partial(page.save, options.report.absolute()))
+        conclude = partial(_conclude, checked, outputs)
+        return script.run(options.script, options.is_module, options.arguments, conclude)
+
+
+def _conclude(
+    checked: CheckedRun, outputs: list[Callable[[], None]], status: int, error: BaseException | None
+) -> int:
+    checked.settle()
+    is_unexplained = status and not isinstance(error, SanitizerError | KeyboardInterrupt)
+    if is_unexplained and (hint := checked.padding_hint()):
+        print(hint, file=sys.stderr)
+    if checked.settings.sanitize or checked.settings.coverage:
+        shown = error.finding if isinstance(error, SanitizerError) else None
+        print(*checked.summary(without=shown), sep="\n", file=sys.stderr)
+    for write in outputs:
+        try:
+            write()
+        except TilekitError as failure:
+            print(f"tilekit: {failure}", file=sys.stderr)
+            status = status or 2
+    return status or int(checked.failed)

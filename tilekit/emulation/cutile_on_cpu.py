@@ -7,16 +7,42 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import cuda.tile as ct
+import numpy as np
 
+from tilekit_reference.sanitizer import SanitizerError
+
+from ..arrays import parse_stream
+from ..arrays.torch_tensors import is_tensor, is_tracing, untraced
 from ..compiler import frontend
 from ..core import modes
 from ..errors import ArgumentError
-from ..kernel import TileKernel, tile_kernel
+from ..kernel import Launcher, TileKernel, tile_kernel
+from ..support import caller
+from . import cupy_arrays, timing, torch_placement
 from .patches import Patches
+from .pretence import Gpu
 
 
-def install(patches: Patches, target: str | None, capability: tuple[int, int]) -> None:
-    wrapped: dict[tuple[Any, ...], TileKernel] = {}
+class PlainKernels:
+    """Gives what ct.launch takes the form of a tile_kernel."""
+
+    def __init__(self) -> None:
+        self._wrapped: dict[tuple[Any, ...], TileKernel] = {}
+
+    def launcher(self, kernel: Any, grid: Any, stream: Any = None) -> Launcher:
+        if not isinstance(kernel, ct.kernel):
+            raise ArgumentError(f"ct.launch takes a ct.kernel, and `kernel` is {kernel!r}.")
+        function, options = frontend.unwrap(kernel)
+        identity = function, repr(options)
+        if identity not in self._wrapped:
+            # Hints change no result, and each new one would run the front end again.
+            names = inspect.signature(function).parameters
+            self._wrapped[identity] = tile_kernel(kernel, do_not_specialize=names)
+        return self._wrapped[identity][1 if grid == () else grid]._on(parse_stream(stream))
+
+
+def install(patches: Patches, target: str | None, gpu: Gpu) -> None:
+    kernels = PlainKernels()
 
     def launch(
         stream: Any,
@@ -27,19 +53,16 @@ def install(patches: Patches, target: str | None, capability: tuple[int, int]) -
         *,
         programmatic_dependent_launch: bool = False,
     ) -> None:
-        if not isinstance(kernel, ct.kernel):
-            raise ArgumentError(f"ct.launch takes a ct.kernel, and `kernel` is {kernel!r}.")
-        function, options = frontend.unwrap(kernel)
-        identity = function, repr(options)
-        if identity not in wrapped:
-            # Hints change no result, and each new one would run the front end again.
-            names = inspect.signature(function).parameters
-            wrapped[identity] = tile_kernel(kernel, do_not_specialize=names)
+        if is_tracing():
+            return untraced(launch)(stream, grid, kernel, args)
+        launcher = kernels.launcher(kernel, grid)
+        _warn_of_host_arrays(launcher, args)
+        timing.note_if_timed()
         # Kernels in the wild count on undetermined padding being finite, as it is on a GPU.
         with modes.changed(backend="reference", target=target, finite_padding=True):
-            wrapped[identity][1 if grid == () else grid](*args)
+            return launcher(*args)
 
-    def first_that_works(
+    def search(
         search_space: Sequence[Any],
         stream: Any,
         grid_fn: Callable[[Any], Any],
@@ -48,9 +71,10 @@ def install(patches: Patches, target: str | None, capability: tuple[int, int]) -
         hints_fn: Callable[[Any], Any] | None = None,
         **options: Any,
     ) -> Any:
+        """The first configuration that works wins. A GPU may pick any, so all are sanitized."""
         if len(search_space) == 0:
             raise ValueError("Search space is empty.")
-        failures = []
+        successes, failures = [], []
         for config in search_space:
             grid, args = grid_fn(config), args_fn(config)
             chosen = kernel if isinstance(kernel, ct.kernel) else kernel(config)
@@ -58,18 +82,48 @@ def install(patches: Patches, target: str | None, capability: tuple[int, int]) -
             started = time.perf_counter()
             try:
                 launch(stream, grid, chosen, args)
+            except SanitizerError as error:
+                error.add_note(f"It was found while tuning, with the configuration {config!r}.")
+                raise
             except Exception as error:
                 failures.append((config, type(error), str(error)))
                 continue
             elapsed = (time.perf_counter() - started) * 1e6
-            best = ct.tune.Measurement(
-                config=config, mean_us=elapsed, num_samples=1, error_margin_us=0
+            successes.append(
+                ct.tune.Measurement(
+                    config=config, mean_us=elapsed, num_samples=1, error_margin_us=0
+                )
             )
-            return ct.tune.TuningResult(best=best, successes=(best,), failures=tuple(failures))
-        raise ValueError(f"No valid config found in search space. The first failure: {failures[0]}")
+            if not modes.is_sanitizing():
+                break
+        if not successes:
+            raise ValueError(
+                f"No valid config found in search space. The first failure: {failures[0]}"
+            )
+        timing.note()
+        return ct.tune.TuningResult(
+            best=successes[0], successes=tuple(successes), failures=tuple(failures)
+        )
 
     patches.attribute(ct, "launch", launch)
-    patches.attribute(ct.tune, "exhaustive_search", first_that_works)
+    patches.attribute(ct.tune, "exhaustive_search", search)
     patches.item(os.environ, "TILEKIT_BACKEND", "reference")
     for module, name in frontend.capability_queries():
-        patches.attribute(module, name, lambda device_id=0: capability)
+        patches.attribute(module, name, lambda device_id=0: (gpu.major, gpu.minor))
+
+
+def _is_on_host(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return any(map(_is_on_host, value))
+    if is_tensor(value):
+        return value.is_cpu and not torch_placement.is_on_gpu(value)
+    return isinstance(value, np.ndarray) and not isinstance(value, cupy_arrays.ndarray)
+
+
+def _warn_of_host_arrays(launcher: Launcher, args: Sequence[Any]) -> None:
+    parameters = launcher._kernel._family.parameters
+    if names := [f"`{n}`" for n, v in zip(parameters.names, args, strict=False) if _is_on_host(v)]:
+        caller.warn(
+            f"Kernel {parameters.kernel} was given host memory for {', '.join(names)}. That works"
+            ' here, but on a GPU ct.launch refuses it. Use device="cuda", or a CuPy array.'
+        )

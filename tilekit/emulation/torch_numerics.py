@@ -3,19 +3,52 @@
 from collections.abc import Callable
 from typing import Any
 
+_ATTENTION = "scaled_dot_product_attention"
 _PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "linear"}
+_CONTRACTIONS = {
+    *_PRODUCTS, _ATTENTION, "__rmatmul__", "addbmm", "addmm", "baddbmm", "conv1d", "conv2d",
+    "conv3d", "einsum", "multi_head_attention_forward", "mv",
+}  # fmt: skip
 # On a GPU these accumulate 16-bit floats in float32. On a CPU they are less exact, or very slow.
-_ACCUMULATING = {*_PRODUCTS, "layer_norm", "group_norm", "rms_norm", "scaled_dot_product_attention"}
+_ACCUMULATING = {*_CONTRACTIONS, "layer_norm", "group_norm", "rms_norm"}
+_SLAB = 1 << 18
+_AUTOCAST_TO_FLOAT32 = {
+    "__pow__", "binary_cross_entropy_with_logits", "cosine_similarity", "cross_entropy", "cumprod",
+    "cumsum", "exp", "expm1", "group_norm", "kl_div", "l1_loss", "layer_norm", "log", "log10",
+    "log1p", "log2", "log_softmax", "logsumexp", "mse_loss", "nll_loss", "norm", "normalize", "pow",
+    "prod", "reciprocal", "rsqrt", "smooth_l1_loss", "softmax", "softplus", "sum",
+}  # fmt: skip
 
 
 def call(torch: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    if function is not torch.nn.functional.scaled_dot_product_attention:
-        return _call_widened(torch, function, args, kwargs)
+    """Calls a function of tensors that are on the pretended GPU."""
+    name, halves = getattr(function, "__name__", ""), (torch.float16, torch.bfloat16)
+    if kwargs.get("out") is not None:
+        return function(*args, **kwargs)
+    if name in _CONTRACTIONS and torch.is_autocast_enabled("cuda"):
+        narrow = torch.get_autocast_dtype("cuda")
+        args, kwargs = _cast((args, kwargs), (torch.float32, *halves), narrow)
+    elif name in _AUTOCAST_TO_FLOAT32 and torch.is_autocast_enabled("cuda"):
+        args, kwargs = _cast((args, kwargs), halves, torch.float32)
+    if name != _ATTENTION:
+        return (
+            _accumulate(torch, function, args, kwargs)
+            if name in _ACCUMULATING
+            else function(*args, **kwargs)
+        )
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     # The program may have allowed only backends that a CPU lacks.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
-        return _call_widened(torch, function, args, kwargs)
+        return _accumulate(torch, function, args, kwargs)
+
+
+def _cast(value: Any, dtypes: tuple[Any, ...], to: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _cast(item, dtypes, to) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(_cast(item, dtypes, to) for item in value)
+    return value.to(to) if getattr(value, "dtype", None) in dtypes else value
 
 
 def _allows_tf32(torch: Any) -> bool:
@@ -27,19 +60,31 @@ def _allows_tf32(torch: Any) -> bool:
 
 def _as_tf32(torch: Any, tensor: Any) -> Any:
     bits = tensor.detach().view(torch.int32)
-    rounded = ((bits + 0xFFF + (bits >> 13 & 1)) & ~0x1FFF).view(torch.float32)
-    return tensor + (rounded - tensor.detach()).nan_to_num(0)  # gradients pass through
+    rounded = (bits >> 13).bitwise_and_(1).add_(bits).add_(0xFFF).bitwise_and_(~0x1FFF)
+    # The step keeps a NaN as it is, and lets gradients through.
+    return tensor + rounded.view(torch.float32).sub_(tensor.detach()).nan_to_num_(0)
 
 
-def _call_widened(torch: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    accumulates = getattr(function, "__name__", "") in _ACCUMULATING and "out" not in kwargs
-    dtype = getattr(args[0], "dtype", None) if accumulates and args else None
+def _accumulate(torch: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    dtype = next((v.dtype for v in (*args, *kwargs.values()) if torch.is_tensor(v)), None)
     if dtype is torch.float32 and function.__name__ in _PRODUCTS and _allows_tf32(torch):
         args = (*(_as_tf32(torch, tensor) for tensor in args[:2]), *args[2:])
     if dtype not in (torch.float16, torch.bfloat16):
         return function(*args, **kwargs)
+    if function.__name__ in _PRODUCTS and not kwargs and _has_large_weights(torch, *args[:2]):
+        return _in_slabs(torch, function, *args)
+    args, kwargs = _cast((args, kwargs), (dtype,), torch.float32)
+    return _cast(function(*args, **kwargs), (torch.float32,), dtype)
 
-    def widen(value: Any) -> Any:
-        return value.double() if getattr(value, "dtype", None) == dtype else value
 
-    return function(*map(widen, args), **{k: widen(v) for k, v in kwargs.items()}).to(dtype)
+def _has_large_weights(torch: Any, x: Any, weights: Any) -> bool:
+    is_plain = weights.ndim >= 2 and weights.dtype == x.dtype and weights.layout == torch.strided
+    return is_plain and weights.numel() > 4 * max(x.numel(), _SLAB)
+
+
+def _in_slabs(torch: Any, function: Any, x: Any, weights: Any, bias: Any = None) -> Any:
+    """Widening all of the weights at once would take several times as long as the product."""
+    axis, wide = 0 if function.__name__ == "linear" else -1, x.float()
+    width = max(64, _SLAB * weights.shape[axis] // weights.numel())
+    result = torch.cat([function(wide, slab.float()) for slab in weights.split(width, axis)], -1)
+    return (result if bias is None else result + bias).to(x.dtype)

@@ -70,7 +70,7 @@ def _of_tiles(tiles: Tiles) -> Iterator[Violation]:
             if (within := tiles.within(axis)) is None:
                 continue
             rows = within.reshape(len(within), -1)
-            bad = ~rows.all(1) if tiles.unchecked[axis] else ~rows.any(1)
+            bad = ~np.atleast_1d(rows.all(1) if tiles.unchecked[axis] else rows.any(1))
         else:
             # Advanced indexing pads at both ends.
             least = 0 if sparse is None or tiles.unchecked[axis] else 1 - tiles.shape[axis]

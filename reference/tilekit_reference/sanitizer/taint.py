@@ -81,7 +81,7 @@ class Taints:
     def _as_negative_numbers(
         self, op: Op, operands: Sequence[Array], taints: list[Taint], own: Taint
     ) -> Taint:
-        """An unsigned `i - 1` is harmless in a range check, and once it is added back above zero."""
+        """An unsigned `i - 1` is harmless in a range check, or once added back above zero."""
         x, y = map(unsigned, operands)
         for side in (0, 1) if op.name == "addi" else () if op.attributes["signed"] else (0,):
             if (taint := taints[side]) is not None:

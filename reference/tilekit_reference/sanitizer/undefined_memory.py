@@ -76,7 +76,7 @@ class UndefinedMemory:
             access.locate(self._twin("left"), access.operands).write(values)
             every_byte = int.from_bytes(b"\1" * zero.itemsize)
             for cause, where in spoiled:
-                # The host's zeroing of a zero would not show, and look like a bug of the next kernel.
+                # Zeros are let go: the host's zeroing of them would not show.
                 numbers = self._numbers(access, cause).astype(zero.dtype) * zero.dtype.type(
                     every_byte
                 )

@@ -1,13 +1,15 @@
 """`tilekit run --report`: one self-contained page about a program's launches."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections import Counter
 from pathlib import Path
 
-from tilekit_reference.sanitizer import Finding, Sanitizer, SanitizerError
+from tilekit_reference.sanitizer import Finding
 
 from ...core import modes
+from ...emulation.patches import Patches
+from ...sanitizing import Log
 from ...support import storage
 from . import page
 from .survey import Survey
@@ -20,43 +22,35 @@ _MOST_REPEATS = 3
 
 
 class Report:
-    def __init__(self) -> None:
-        self.surveys: list[Survey] = []
-        self.findings: dict[tuple[object, ...], Finding] = {}
-        self.launches = 0
-        self._latest: Survey | None = None
+    def __init__(self, log: Log) -> None:
+        self._log, self._lock = log, threading.Lock()
+        self._surveys: list[Survey] = []
+        self._launches = 0
+        self._latest: dict[int, Survey] = {}
+        """By thread."""
 
-    @contextmanager
-    def recording(self, stop_at_finding: bool) -> Iterator[None]:
-        def survey() -> Survey:
-            self._settle()
-            self.launches += 1
-            self._latest = Survey(self.launches)
-            return self._latest
+    def install(self, patches: Patches) -> None:
+        self._log.on_new.append(self._note)
+        patches.enter_context(modes.shared(observers=(self._survey,), listeners=(self._settle,)))
 
-        def on_finding(finding: Finding) -> None:
-            identity = finding.kind, finding.location, finding.other_location
-            if identity not in self.findings and self._latest:
-                self.findings[identity] = finding
-                self._latest.findings.append(finding)
-                if not stop_at_finding:
-                    print(finding, file=sys.stderr)
-            if stop_at_finding:
-                raise SanitizerError(finding)
+    def _survey(self) -> Survey:
+        with self._lock:
+            self._launches += 1
+            self._latest[threading.get_ident()] = survey = Survey(self._launches)
+        return survey
 
-        with modes.observing(survey), modes.changed(sanitizer=lambda: Sanitizer(False, on_finding)):
-            yield
+    def _note(self, finding: Finding) -> None:
+        if survey := self._latest.get(threading.get_ident()):
+            survey.findings.append(finding)
 
-    def _settle(self) -> None:
-        """Keeps the last launch if it has findings, or is among the first of its kernel."""
-        if (survey := self._latest) and survey.has_started:
-            repeats = sum(other.kernel == survey.kernel for other in self.surveys)
-            if survey.findings or (repeats < _MOST_REPEATS and len(self.surveys) < MOST_LAUNCHES):
+    def _settle(self, *launch: object) -> None:
+        """Keeps a launch that has ended if it has findings, or is among the first of its kernel."""
+        if (survey := self._latest.pop(threading.get_ident(), None)) and survey.has_started:
+            repeats = Counter(other.kernel for other in self._surveys)[survey.kernel]
+            if survey.findings or (repeats < _MOST_REPEATS and len(self._surveys) < MOST_LAUNCHES):
                 survey.draw()
-                self.surveys.append(survey)
-        self._latest = None
+                self._surveys.append(survey)
 
     def save(self, path: Path) -> None:
-        self._settle()
-        storage.save(path, page.render(self.surveys, self.launches).encode(), FORMAT)
-        print(f"tilekit: {len(self.findings)} finding(s); wrote {path}", file=sys.stderr)
+        storage.save(path, page.render(self._surveys, self._launches).encode(), FORMAT)
+        print(f"tilekit: wrote {path}", file=sys.stderr)

@@ -1,0 +1,208 @@
+"""Repeats a program's GPU launches on the reference backend, and compares what they wrote."""
+
+import math
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import cuda.tile as ct
+import numpy as np
+
+from tilekit_reference.interpreter.group import Group
+from tilekit_reference.interpreter.group import Launch as Run
+from tilekit_reference.interpreter.observer import Observer
+from tilekit_reference.interpreter.plan import Plan
+from tilekit_reference.ir import Op
+from tilekit_reference.ir.elements import Array
+
+from .. import driver
+from ..arrays import overlapping
+from ..arrays.torch_tensors import is_tracing, untraced
+from ..backends.cuda import staging, streams
+from ..backends.cuda.backend import CudaBackend
+from ..backends.cuda.shortcuts import Shortcuts
+from ..core import modes
+from ..core.arguments import Arguments, Scalar
+from ..emulation.cutile_on_cpu import PlainKernels
+from ..emulation.patches import Patches
+from ..kernel import Launcher
+from . import rounding
+from .kernel_coverage import Kernel
+from .replay import Replay, Results, beyond_tolerance
+
+AGREE, DIFFER = "agree", "DIFFER"
+_WITHIN_NOISE = "agree within rounding noise"
+_LABELS = "on the reference backend", "on the GPU"
+
+
+@dataclass
+class Tally:
+    launches: int = 0
+    outcomes: Counter[str] = field(default_factory=Counter)
+    """Of the distinct launches."""
+    difference: str | None = None
+    seconds: float = 0.0
+
+    def add(self, other: "Tally") -> None:
+        self.launches += other.launches
+        self.outcomes += other.outcomes
+        self.difference = self.difference or other.difference
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class _Repeat(Observer):
+    """Keeps a repeated launch silent, and within its kernel's time."""
+
+    def __init__(self, tally: Tally, seconds: float) -> None:
+        self._tally, self._seconds = tally, seconds
+
+    def start(self, launch: Run, plan: Plan, written: set[int]) -> None:
+        launch.quiet = launch.memory.forgiving = True
+        self._begun = time.monotonic() - self._tally.seconds
+
+    def before(self, op: Op, group: Group, operands: Sequence[Array]) -> None:
+        self._tally.seconds = time.monotonic() - self._begun
+        if self._tally.seconds > self._seconds:
+            raise _OutOfTime
+
+
+class Comparison:
+    """`mib` bounds the arrays of one launch, and `seconds` the interpreting of one kernel."""
+
+    def __init__(self, mib: float, seconds: float, padding: str | None) -> None:
+        self.mib, self.seconds = mib, seconds
+        # The sanitizer reports undetermined padding whatever it holds, and a GPU often gives zero.
+        self._padding = padding or "zero"
+        self.tallies: dict[Kernel, Tally] = defaultdict(Tally)
+        self._seen: set[object] = set()
+        self._lock = threading.RLock()
+
+    def install(self, patches: Patches) -> None:
+        kernels, plain_launch = PlainKernels(), ct.launch
+        own_launch, own_bind = Launcher._launch, CudaBackend.bind
+
+        def launch(stream: Any, grid: Any, kernel: Any, args: Any, /, **options: Any) -> Any:
+            if is_tracing():
+                return untraced(launch)(stream, grid, kernel, args, **options)
+            submit = partial(plain_launch, stream, grid, kernel, args, **options)
+            try:
+                launcher = kernels.launcher(kernel, grid, stream)
+                arguments = launcher._arguments(tuple(args), {})
+            except Exception as error:
+                submit()  # if the call is wrong, this says so in cuTile's own words
+                tally = self.tallies[Kernel.of(kernel)]
+                return tally.add(Tally(1, Counter([_left_out(error)])))
+            return self._watch(launcher, arguments, submit)
+
+        def launch_own(launcher: Launcher, arguments: Arguments, *more: Any) -> None:
+            submit = partial(own_launch, launcher, arguments, *more)
+            if arguments.device < 0 or modes.forced_backend() == "reference":
+                return submit()
+            return self._watch(launcher, arguments, submit)
+
+        def bind_without_shortcut(backend: CudaBackend, request: Any) -> None:
+            own_bind(backend, request)
+
+        patches.attribute(ct, "launch", launch)
+        patches.attribute(Launcher, "_launch", launch_own)
+        patches.attribute(CudaBackend, "bind", bind_without_shortcut)
+        patches.attribute(Shortcuts, "learn", lambda *args: None)
+
+    def _watch(self, launcher: Launcher, arguments: Arguments, submit: Callable[[], Any]) -> None:
+        function = launcher._kernel._family.function
+        identity = function, arguments.key, launcher._grid, _values(arguments)
+        with self._lock:
+            tally = self.tallies[Kernel.of(function)]
+            tally.launches += 1
+            is_new = identity not in self._seen and 0 not in launcher._grid
+            obstacle = is_new and self._obstacle(launcher, arguments, tally)
+            self._seen.add(identity)
+            if obstacle:
+                tally.outcomes[f"left out ({obstacle})"] += 1
+        if obstacle or not is_new:
+            submit()
+            return
+        replay = Replay(launcher, arguments)
+        submit()
+        theirs = None
+        try:
+            copies = staging.download(arguments.views, launcher._stream)
+            theirs = {view.name: copy.on_host() for view, copy in copies.items()}
+        finally:  # after a fault on the GPU, the findings are what explains it
+            with self._lock:
+                tally.outcomes[self._outcome(replay, theirs, tally)] += 1
+
+    def _obstacle(self, launcher: Launcher, arguments: Arguments, tally: Tally) -> str | None:
+        if arguments.device < 0:
+            return "no array on a GPU"
+        with driver.on_device(arguments.device):
+            stream = streams.choose(launcher._stream, arguments.views, arguments.device)
+            if driver.is_capturing(stream):
+                return "captured in a CUDA graph"
+        groups = overlapping(arguments.views)
+        size = sum(max(v.address + v.span for v in views) - views[0].address for views in groups)
+        if size > self.mib * 2**20:
+            return f"over {self.mib:g} MiB"
+        return f"over {self.seconds:g} s" if tally.seconds > self.seconds else None
+
+    def _outcome(self, replay: Replay, theirs: Results | None, tally: Tally) -> str:
+        try:
+            with (
+                modes.changed(padding=self._padding),
+                modes.observing(partial(_Repeat, tally, self.seconds)),
+            ):
+                ours = replay.run("reference")
+                if theirs is None:
+                    return "left out (it failed on the GPU)"
+                # The sanitizer has had its say. An idle observer takes its place from here on.
+                with modes.changed(sanitizer=Observer, orders=0):
+                    return _verdict(replay, ours, theirs, tally)
+        except _OutOfTime:
+            return f"left out (over {self.seconds:g} s)"
+        except Exception as error:  # the program ran, and must go on as it would have
+            return _left_out(error)
+
+
+def _verdict(replay: Replay, ours: Results, theirs: Results, tally: Tally) -> str:
+    changed = (name for name in ours if ours[name].tobytes() != theirs[name].tobytes())
+    excesses = {name: beyond_tolerance(ours[name], theirs[name]) for name in changed}
+    if not (excesses := {name: excess for name, excess in excesses.items() if excess.any()}):
+        return AGREE
+    try:
+        jittered = []
+        for direction in (1, -1):
+            with modes.observing(partial(rounding.Jitter, direction)):
+                jittered.append(replay.run("reference"))
+        outcome = _WITHIN_NOISE
+        for name, excess in excesses.items():
+            noise = rounding.noise(ours[name], [results[name] for results in jittered])
+            if not (excess := np.maximum(excess - noise, 0)).any():
+                continue
+            with modes.schedule(0 if math.prod(replay.launcher._grid) < 64 else 1):
+                if beyond_tolerance(ours[name], replay.run("reference")[name]).any():
+                    outcome = f"left out (`{name}` depends on the order of blocks)"
+                    continue
+            text = replay.difference(name, excess, ours[name], theirs[name], _LABELS)
+            tally.difference = tally.difference or text
+            return DIFFER
+    except _OutOfTime:
+        return "left out (beyond the tolerance, with no time left to rule out rounding noise)"
+    return outcome
+
+
+def _values(arguments: Arguments) -> tuple[object, ...]:
+    """What tells two launches of one key apart. Floats and the arrays' contents do not."""
+    numbers = (v.value for v in arguments.values if isinstance(v, Scalar))
+    layouts = ((view.shape, view.strides) for view in arguments.views)
+    return *(number for number in numbers if not isinstance(number, float)), *layouts
+
+
+def _left_out(error: Exception) -> str:
+    return f"left out ({type(error).__name__}: {str(error).strip().partition(chr(10))[0]})"
