@@ -1,4 +1,4 @@
-"""The decorator, and `kernel[grid]`."""
+"""The decorator, and the kernel that it returns."""
 
 import functools
 import inspect
@@ -10,18 +10,17 @@ from typing import Any, overload
 
 import cuda.tile as ct
 
-from . import backends
-from .arrays import Stream, Watch, parse_stream, write_marks
+from .arrays import Stream, parse_stream
 from .arrays.torch_tensors import TRACER, is_tracing, untraced
-from .backends.cuda.shortcuts import MISSES, Shortcuts
+from .backends.cuda.shortcuts import Shortcuts
 from .compiler import frontend
-from .core import convention, modes
-from .core.arguments import Arguments
-from .core.backend import LARGEST_GRID, LARGEST_GRID_SIDE, Backend, Grid, Launch
+from .core import modes
+from .core.identity import under_its_name
 from .core.keys import CacheKey, Options
 from .core.parameters import Parameters
 from .core.specialization import Family
 from .errors import ArgumentError
+from .launcher import CallableGridLauncher, Launcher, parse_grid
 
 _MOST_LAUNCHERS = 4096
 _INT = frozenset([int])
@@ -81,26 +80,27 @@ class TileKernel:
             frozen, TileKernel(self._family, frozen)
         )
 
-    def __getitem__(self, config: Any) -> "Launcher":
+    def __getitem__(self, config: Any) -> Any:
         if TRACER in sys.modules and is_tracing():
             return untraced(self.__getitem__)(config)
-        plain = type(config) is int or (
-            type(config) is tuple and _INT.issuperset(map(type, config))
-        )
-        if plain and (launcher := self._launchers.get(config)):
+        if type(config) is int or (type(config) is tuple and _INT.issuperset(map(type, config))):
+            return self._launchers.get(config) or self._launcher(config)
+        grid, stream = split_stream(config)
+        if callable(grid):
+            return CallableGridLauncher(self, grid, stream)
+        return self._launcher(grid)._on(stream)
+
+    def _launcher(self, grid: Any) -> Launcher:
+        plain = type(grid) is int or (type(grid) is tuple and _INT.issuperset(map(type, grid)))
+        if plain and (launcher := self._launchers.get(grid)):
             return launcher
-        # `kernel[4, 2]` is a grid, so a raw stream handle needs a tuple before it.
-        if type(config) is tuple and len(config) == 2:
-            grid, stream = config
-            if isinstance(grid, tuple | list) or not hasattr(stream, "__index__"):
-                return Launcher(self, self[grid]._grid, parse_stream(stream))
         if modes.current.get().dry:
             return Launcher(self, (0, 0, 0), None)
-        launcher = Launcher(self, _grid(config), None)
+        launcher = Launcher(self, parse_grid(grid), None)
         if plain:
             if len(self._launchers) >= _MOST_LAUNCHERS:
                 self._launchers.clear()
-            self._launchers[config] = launcher
+            self._launchers[grid] = launcher
         return launcher
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
@@ -110,9 +110,7 @@ class TileKernel:
     def __reduce__(self) -> Any:
         """By reference, as a function is."""
         function = self._family.function
-        found: Any = sys.modules.get(function.__module__)
-        for part in function.__qualname__.split("."):
-            found = getattr(found, part, None)
+        found = under_its_name(function)
         if found is self:
             return function.__qualname__
         if isinstance(found, TileKernel) and found._family is self._family:
@@ -142,105 +140,10 @@ def _made_again(source: Any, do_not_specialize: Collection[str], options: Option
     return tile_kernel(found, do_not_specialize=do_not_specialize)._with_options(options)
 
 
-def _grid(grid: Any) -> Grid:
-    try:
-        sizes = [*map(operator.index, grid if isinstance(grid, tuple | list) else (grid,))]
-    except TypeError:
-        sizes = []
-    if not 1 <= len(sizes) <= 3 or min(sizes) < 0 or max(sizes) > LARGEST_GRID:
-        raise ArgumentError(
-            f"`grid` is {grid!r}. Pass an int, or a tuple of one to three ints, each from 0 to"
-            f" 2^24 - 1. A raw stream handle needs a tuple grid: kernel[(n,), handle]."
-        )
-    x, y, z = (*sizes, 1, 1)[:3]
-    return x, y, z
-
-
-class Launcher:
-    """A kernel with its grid, its stream and its launch options."""
-
-    __slots__ = ("_arity", "_binder", "_grid", "_kernel", "_shortcuts", "_starts_early", "_stream")
-
-    def __init__(
-        self, kernel: TileKernel, grid: Grid, stream: Stream | None, starts_early: bool = False
-    ) -> None:
-        self._kernel, self._grid, self._stream = kernel, grid, stream
-        self._starts_early, self._arity = starts_early, kernel._family.parameters.arity
-        self._binder = kernel._family.parameters.binder
-        is_ordinary = 0 not in grid and max(grid[1:]) <= LARGEST_GRID_SIDE
-        self._shortcuts = kernel._shortcuts[starts_early] if is_ordinary else None
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        if TRACER in sys.modules and is_tracing():
-            return untraced(self.__call__)(*args, **kwargs)
-        if kwargs or len(args) != self._arity:
-            try:
-                args = self._binder(*args, **kwargs)
-            except TypeError:
-                args = self._kernel._family.parameters.bind(self._grid, args, kwargs)
-        if shortcuts := self._shortcuts:
-            try:
-                if shortcuts.launch(self._grid, self._stream, args):
-                    return None
-            except MISSES:
-                pass
-        if not modes.current.get().dry:
-            self._launch(self._describe(args), args)
-        return None
-
-    def with_options(self, *, programmatic_dependent_launch: bool = False) -> "Launcher":
-        """This launch, allowed to start before the kernel ahead of it on its stream has ended."""
-        return Launcher(self._kernel, self._grid, self._stream, bool(programmatic_dependent_launch))
-
-    def key(self, /, *args: Any, **kwargs: Any) -> CacheKey:
-        return self._arguments(args, kwargs).key
-
-    def warmup(self, /, *args: Any, **kwargs: Any) -> CacheKey:
-        """Compiles and loads what these arguments need, and launches nothing."""
-        arguments = self._arguments(args, kwargs)
-        for backend in backends.resolve_for_warmup(arguments.device, self._stream):
-            backend.check_grid(self._grid)
-            backend.warm(self._kernel._family.get(arguments.key))
-        return arguments.key
-
-    def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], None]:
-        """A callable that launches with these arguments, which it keeps alive, already packed."""
-        arguments = self._arguments(args, kwargs)
-        launch, watch = self._request(arguments), Watch(arguments.views)
-        for view in arguments.views:
-            if view.is_copy:
-                raise view.stale_copy("`bind`")
-
-        def general() -> None:
-            watch.check()
-            self._launch(arguments)
-
-        return general if 0 in self._grid else self._backend(arguments).bind(launch) or general
-
-    def _on(self, stream: Stream | None) -> "Launcher":
-        return Launcher(self._kernel, self._grid, stream, self._starts_early) if stream else self
-
-    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        return self._describe(self._kernel._family.parameters.bind(self._grid, args, kwargs))
-
-    def _describe(self, bound: tuple[Any, ...]) -> Arguments:
-        return Arguments(self._kernel._family.parameters, self._kernel._options, self._grid, bound)
-
-    def _request(self, arguments: Arguments) -> Launch:
-        arguments.require_storage()
-        return Launch(self._kernel._family, self._grid, self._stream, arguments, self._starts_early)
-
-    def _launch(self, arguments: Arguments, args: tuple[Any, ...] | None = None) -> None:
-        launch = self._request(arguments)
-        if 0 in self._grid:
-            return
-        code = self._backend(arguments).launch(launch)
-        for mark, written in write_marks(convention.outputs(arguments, code.written)):
-            mark(written)
-        if args and self._shortcuts:
-            self._shortcuts.learn(args, launch, code)
-
-    def _backend(self, arguments: Arguments) -> Backend:
-        backend = backends.resolve(arguments.device, self._stream)
-        backend.check_grid(self._grid)
-        return backend
+def split_stream(config: Any) -> tuple[Any, Stream | None]:
+    """`kernel[4, 2]` is a grid, so a raw stream handle needs a tuple or a function before it."""
+    if type(config) is tuple and len(config) == 2:
+        grid, stream = config
+        if isinstance(grid, tuple | list) or callable(grid) or not hasattr(stream, "__index__"):
+            return grid, parse_stream(stream)
+    return config, None

@@ -20,7 +20,8 @@ _MAGIC = b"tilekit cache 1\n"
 _DIGEST_BYTES = 32
 _SUFFIX = ".tkc"
 _ENTRY = r"[0-9a-f]{64}\.tkc"
-_LEFTOVER = _ENTRY + r"\.(lock|[0-9a-f]{12}\.partial)"
+_NOTES = r"[0-9a-f]{64}\.tkn"
+_LEFTOVER = r"[0-9a-f]{64}\.tk[cn]\.(lock|[0-9a-f]{12}\.partial)"
 _DEFAULT_LIMIT = 1 << 30
 _ABANDONED_SECONDS = 3600
 
@@ -96,7 +97,8 @@ def entries(path: str | os.PathLike[str] | None = None) -> list[Entry]:
 def clear(path: str | os.PathLike[str] | None = None) -> int:
     """Removes a cache's own files and no others. Returns the number of entries removed."""
     files = [
-        file for file, _ in _files(Path(path) if path else _directory, f"{_ENTRY}|{_LEFTOVER}")
+        file
+        for file, _ in _files(Path(path) if path else _directory, f"{_ENTRY}|{_NOTES}|{_LEFTOVER}")
     ]
     for file in files:
         file.unlink(missing_ok=True)
@@ -172,14 +174,29 @@ def fetch(
         with storage.locked(file.with_name(f"{file.name}.lock")):
             if not (stored := _read(file)):
                 notes, cubin = compile()
-                with _optional_writes(directory):
-                    body = _line(facts | notes) + cubin
-                    storage.write_atomically(file, _MAGIC + _checksum(file, body) + body)
-                    _evict(directory)
+                _write(file, facts | notes, cubin)
                 return notes, cubin, True
     with contextlib.suppress(OSError):
         os.utime(file)
     return *stored, False
+
+
+def read_notes(digest: str) -> Notes:
+    """Notes that go with no cubin. Empty if there are none."""
+    stored = _directory and _read(_directory / f"{digest}.tkn")
+    return stored[0] if stored else {}
+
+
+def write_notes(digest: str, notes: Notes) -> None:
+    if directory := _directory:
+        _write(directory / f"{digest}.tkn", notes, b"")
+
+
+def _write(file: Path, notes: Notes, cubin: bytes) -> None:
+    with _optional_writes(file.parent):
+        body = _line(notes) + cubin
+        storage.write_atomically(file, _MAGIC + _checksum(file, body) + body)
+        _evict(file.parent)
 
 
 def _line(facts: dict[str, Any]) -> bytes:
@@ -187,7 +204,7 @@ def _line(facts: dict[str, Any]) -> bytes:
 
 
 def _evict(directory: Path) -> None:
-    files = _files(directory, _ENTRY)
+    files = _files(directory, f"{_ENTRY}|{_NOTES}")
     excess = sum(status.st_size for _, status in files) - _limit
     for file, status in files:
         if excess > 0:

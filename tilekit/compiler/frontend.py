@@ -20,7 +20,7 @@ from ..support.locks import fork_safe_lock
 Options = tuple[tuple[str, Any], ...]
 """Sorted by name. A ByTarget value is a sorted tuple of (target, value)."""
 BYTECODE_VERSIONS = ("13.1", "13.2", "13.3", "13.4", "13.5")
-_DEFAULTS = {"num_ctas": None, "num_worker_warps": None, "occupancy": None, "opt_level": 3}
+OPTIONS = {"num_ctas": None, "num_worker_warps": None, "occupancy": None, "opt_level": 3}
 
 exporting = ContextVar("tilekit.exporting", default=BYTECODE_VERSIONS[-1])
 """The bytecode version that the front end is writing."""
@@ -35,7 +35,7 @@ def has_dependent_launch(version: str) -> bool:
 def unwrap(kernel: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
     """The function and options of a ct.kernel."""
     options = kernel._compiler_options
-    return kernel._pyfunc, {name: getattr(options, name) for name in _DEFAULTS}
+    return kernel._pyfunc, {name: getattr(options, name) for name in OPTIONS}
 
 
 def annotations(function: Callable[..., Any]) -> Sequence[Any]:
@@ -57,8 +57,8 @@ def compiler_timeout() -> float | None:
 
 def freeze_options(function: Callable[..., Any], options: dict[str, Any]) -> Options:
     """Has cuTile check the options, and returns those that differ from its defaults."""
-    if unknown := options.keys() - _DEFAULTS.keys():
-        raise ArgumentError(f"{sorted(unknown)} are no options. Choose from {list(_DEFAULTS)}.")
+    if unknown := options.keys() - OPTIONS.keys():
+        raise ArgumentError(f"{sorted(unknown)} are no options. Choose from {list(OPTIONS)}.")
     ct.kernel(function, **options)
 
     def frozen(value: Any) -> Any:
@@ -68,7 +68,7 @@ def freeze_options(function: Callable[..., Any], options: dict[str, Any]) -> Opt
         default = {"default": value._default} if has_default else {}
         return tuple(sorted((value._by_target | default).items()))
 
-    return tuple((n, frozen(options[n])) for n in sorted(options) if options[n] != _DEFAULTS[n])
+    return tuple((n, frozen(options[n])) for n in sorted(options) if options[n] != OPTIONS[n])
 
 
 def thaw_options(options: Options) -> dict[str, Any]:

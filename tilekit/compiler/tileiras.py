@@ -8,6 +8,7 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 from ..errors import CompilerError
@@ -15,7 +16,8 @@ from ..support.locks import fork_safe_lock
 from . import frontend
 
 INSTALL = "Install it with `pip install 'cuda-tile[tileiras]'`, or set CUTILE_TILEIRAS_PATH."
-_COMPILE_SECONDS, _QUESTION_SECONDS = 600.0, 30.0
+default_timeout = ContextVar("tilekit.compile_seconds", default=600.0)
+_QUESTION_SECONDS = 30.0
 # These would point tileiras at another toolkit's ptxas and libnvvm.
 _TOOLKIT_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT")
 _STANDARD_ROOT = Path("/usr/local")
@@ -71,7 +73,7 @@ def find() -> "Compiler":
 
 def _timeout() -> float:
     from_environment = os.environ.get("CUDA_TILE_COMPILER_TIMEOUT_SEC")
-    return frontend.compiler_timeout() or float(from_environment or _COMPILE_SECONDS)
+    return frontend.compiler_timeout() or float(from_environment or default_timeout.get())
 
 
 class Compiler:
@@ -81,6 +83,7 @@ class Compiler:
         version = re.search(r".*(?:V|release )(\d+\.\d+[.\d]*)", self.version_text)
         self.version = version[1] if version else "unknown"
         self.architectures = list(dict.fromkeys(re.findall(r"\bsm_\d+\b", usage)))
+        self.has_remarks = "--remarks-output-file" in usage
         known = frontend.BYTECODE_VERSIONS
         # A release accepts bytecode up to its own version.
         accepted = [v for v in known if not version or _release(v) <= _release(self.version)]
@@ -106,27 +109,46 @@ class Compiler:
 
     def compile(
         self, bytecode: bytes, architecture: str, opt_level: int, with_lines: bool = True
-    ) -> bytes:
+    ) -> tuple[bytes, str]:
+        """The cubin, and the compiler's remarks as YAML."""
         with tempfile.TemporaryDirectory(prefix="tilekit-") as directory:
-            source, cubin = Path(directory, "kernel.bc"), Path(directory, "kernel.cubin")
+            source, cubin, remarks = (
+                Path(directory, f"kernel.{s}") for s in ("bc", "cubin", "yaml")
+            )
             source.write_bytes(bytecode)
             flags = ["--gpu-name", architecture, f"-O{opt_level}", *["--lineinfo"] * with_lines]
+            if with_lines and self.has_remarks:
+                flags += [
+                    "--remarks=all",
+                    "--remark-format=yaml",
+                    f"--remarks-output-file={remarks}",
+                ]
             self._run([str(source), "-o", str(cubin), *flags], _timeout())
             code = cubin.read_bytes() if cubin.exists() else b""
+            said = remarks.read_text(errors="replace") if remarks.exists() else ""
         if not code.startswith(b"\x7fELF"):
             raise CompilerError("tileiras reported success and wrote no cubin.")
-        return code
+        return code, said
+
+    def disassemble(self, tool: str, code: bytes, *flags: str) -> str | None:
+        """None if the tool is neither beside tileiras nor where tileiras is looked for."""
+        places = (self.path.parent, *(directory for _, directory in _candidates()))
+        if not (found := next(filter(None, (shutil.which(tool, path=p) for p in places)), None)):
+            return None
+        with tempfile.TemporaryDirectory(prefix="tilekit-") as directory:
+            (file := Path(directory, "kernel")).write_bytes(code)
+            return self._run([*flags, str(file)], _timeout(), found)
 
     def check(self, architecture: str) -> None:
         """Raises unless this installation compiles a trivial kernel."""
         self.compile(frontend.trivial_kernel(self.bytecode_version, architecture), architecture, 3)
 
-    def _run(self, arguments: list[str], timeout: float) -> str:
+    def _run(self, arguments: list[str], timeout: float, tool: str | None = None) -> str:
         environment = {k: v for k, v in os.environ.items() if k not in _TOOLKIT_VARIABLES}
         try:
             with _spawning:
                 process = subprocess.Popen(
-                    [self.path, *arguments],
+                    [tool or self.path, *arguments],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,

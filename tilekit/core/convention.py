@@ -27,12 +27,18 @@ def table(arrays: ArrayList) -> list[list[Parameter]]:
     return [flatten([view]) for view in arrays.views]
 
 
-def outputs(arguments: Arguments, written: Collection[int]) -> list[View]:
-    """The arrays behind the written parameters. They must be writable."""
+def arrays_at(arguments: Arguments, positions: Collection[int]) -> list[View]:
+    """The arrays behind some of the flat parameters."""
     views: list[View] = []
     for position, parameter in enumerate(flatten(arguments.values)):
-        if position in written and isinstance(parameter, View | ArrayList):
+        if position in positions and isinstance(parameter, View | ArrayList):
             views += parameter.views if isinstance(parameter, ArrayList) else [parameter]
+    return views
+
+
+def outputs(arguments: Arguments, written: Collection[int]) -> list[View]:
+    """The arrays behind the written parameters. They must be writable."""
+    views = arrays_at(arguments, written)
     for view in views:
         if not view.writable:
             raise ArgumentError(

@@ -1,5 +1,6 @@
 """A kernel's parameters: what their annotations ask for, and how a call binds to them."""
 
+import copy
 import inspect
 from collections.abc import Callable, Collection
 from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
@@ -54,13 +55,31 @@ def _rule(node: Any, hints: bool) -> Rule:
     )
 
 
+class Binder:
+    """Binds calls to the parameters that callers pass."""
+
+    def __init__(self, kernel: str, passed: list[inspect.Parameter]) -> None:
+        self.kernel, self.passed = kernel, passed
+        self.names = tuple(parameter.name for parameter in passed)
+        by_position = all(parameter.kind is not parameter.KEYWORD_ONLY for parameter in passed)
+        self.arity = len(passed) if by_position else -1
+        """A call of this many positional arguments needs no binding."""
+        self.unchecked = _binder(passed)
+        """Takes the call's own arguments, and raises a bare TypeError."""
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        try:
+            return self.unchecked(*args, **kwargs)
+        except TypeError as error:
+            names, cause = ", ".join(self.names), str(error).partition("() ")[2]
+            raise ArgumentError(f"{self.kernel}({names}) {cause}.") from None
+
+
 class Parameters:
     def __init__(self, function: Callable[..., Any], do_not_specialize: Collection[str]) -> None:
         self.kernel = function.__name__
         declared = inspect.signature(function).parameters
-        annotations = get_type_hints(function, include_extras=True)
         self.names, self.do_not_specialize = tuple(declared), tuple(do_not_specialize)
-        self._keyword_only = {name for name, p in declared.items() if p.kind is p.KEYWORD_ONLY}
         if unknown := set(do_not_specialize) - set(declared):
             raise ArgumentError(
                 f"`do_not_specialize` names {sorted(unknown)}, which {self.kernel} does not have."
@@ -68,33 +87,28 @@ class Parameters:
             )
         nodes = zip(declared, frontend.annotations(function), strict=True)
         self.rules = tuple(_rule(node, name not in do_not_specialize) for name, node in nodes)
-        self.grids = {n for n in declared if _GRID in get_args(annotations.get(n))}
-        passed = [parameter for name, parameter in declared.items() if name not in self.grids]
-        self._signature = inspect.Signature(passed)
-        by_position = len(passed) == len(declared) and not self._keyword_only
-        self.arity = len(passed) if by_position else -1
-        """A call of this many positional arguments needs no binding."""
-        self._binder = _binder(passed)
-        self.binder = _unbindable if self.grids else self._binder
-        """Faster than `bind`. Where it raises TypeError, `bind` must be called."""
+        annotations = get_type_hints(function, include_extras=True)
+        self.grids = {name for name in declared if _GRID in get_args(annotations.get(name))}
+        self.binder = Binder(self.kernel, [p for n, p in declared.items() if n not in self.grids])
+
+    def only(self, names: Collection[str]) -> "Parameters":
+        """For describing some of a call's arguments."""
+        kept = copy.copy(self)
+        rules = {n: rule for n, rule in zip(self.names, self.rules, strict=True) if n in names}
+        kept.names, kept.rules, kept.grids = tuple(rules), tuple(rules.values()), set()
+        return kept
+
+    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.binder.names, self.binder(args, kwargs), strict=True))
 
     def bind(
         self, grid: tuple[int, int, int], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any, ...]:
         """One value for each parameter, in order."""
-        try:
-            values = self._binder(*args, **kwargs)
-        except TypeError as error:
-            names, cause = ", ".join(self._signature.parameters), str(error).partition("() ")[2]
-            raise ArgumentError(f"{self.kernel}({names}) {cause}.") from None
         if not self.grids:
-            return values
-        passed = iter(values)
-        return tuple(grid if name in self.grids else next(passed) for name in self.names)
-
-
-def _unbindable(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    raise TypeError
+            return self.binder(args, kwargs)
+        passed = self.by_name(args, kwargs)
+        return tuple(passed.get(name, grid) for name in self.names)
 
 
 def _binder(parameters: list[inspect.Parameter]) -> Callable[..., tuple[Any, ...]]:

@@ -106,13 +106,17 @@ class Family:
 
     living: ClassVar["WeakValueDictionary[int, Family]"] = WeakValueDictionary()
 
-    def __init__(self, function: Callable[..., Any], parameters: Parameters) -> None:
+    def __init__(
+        self, function: Callable[..., Any], parameters: Parameters, listed: bool = True
+    ) -> None:
+        """One that is not `listed` is in no manifest."""
         self.function, self.parameters = function, parameters
         self.ready: dict[CacheKey, Specialization] = {}
         self._known: dict[CacheKey, Specialization] = {}
         self._stand_ins: dict[tuple[CacheKey, Target], Specialization] = {}
         """What serves a cold key while frozen."""
-        self.living[id(self)] = self
+        if listed:
+            self.living[id(self)] = self
 
     def get(self, key: CacheKey) -> Specialization:
         return self._known.get(key) or self._known.setdefault(key, Specialization(self, key))
@@ -126,6 +130,13 @@ class Family:
             return self.get(key).build(target, compile)
         totals.hits += 1
         return found.built[target]
+
+    def is_warm(self, key: CacheKey, target: Target) -> bool:
+        """Whether a launch would need no compile."""
+        if key in self.ready and target in self.ready[key].built:
+            return True
+        warm = (s for s in list(self.ready.values()) if target in s.built)
+        return bool(freezing.blocks) and any(s.key._admits(key) for s in warm)
 
     def _while_frozen(self, key: CacheKey, target: Target) -> Specialization | None:
         if stand_in := self._stand_ins.get((key, target)):

@@ -12,6 +12,7 @@ from .libcuda import call, get, library
 from .streams import outside_capture
 
 _MAJOR, _MINOR, _MULTIPROCESSORS = 75, 76, 16
+_RATES = 13, 36, 37, 38
 _POINTER_DEVICE = 9
 
 
@@ -90,3 +91,14 @@ def load_kernel(cubin: bytes, symbol: str) -> int:
         kernel = get("cuLibraryGetKernel", module, symbol.encode())
         get("cuKernelGetFunction", kernel)
     return kernel
+
+
+def unload_kernel(kernel: int) -> None:
+    with outside_capture():
+        call("cuLibraryUnload", get("cuKernelGetLibrary", kernel))
+
+
+def rates(number: int) -> tuple[float, float, int]:
+    """The peak clock in hertz, the memory's bytes a second, and the size of L2."""
+    clock, memory_clock, bus_bits, cache = (get("cuDeviceGetAttribute", a, number) for a in _RATES)
+    return clock * 1e3, 2e3 * memory_clock * bus_bits / 8, cache

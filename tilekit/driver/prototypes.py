@@ -1,6 +1,6 @@
 """The parameters of the libcuda functions that tilekit calls. Each returns a status."""
 
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
 from typing import Any
 
 _Handle = c_uint64
@@ -25,6 +25,8 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuLibraryLoadData": (_HANDLE, c_char_p, *_OPTIONS, *_OPTIONS),
     "cuLibraryGetKernel": (_HANDLE, _Handle, c_char_p),
     "cuKernelGetFunction": (_HANDLE, _Handle),
+    "cuKernelGetLibrary": (_HANDLE, _Handle),
+    "cuLibraryUnload": (_Handle,),
     "cuPointerGetAttribute": (_INT, c_int, _Handle),
     "cuMemAlloc_v2": (_HANDLE, c_size_t),
     "cuMemFree_v2": (_Handle,),
@@ -32,6 +34,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuMemFreeAsync": (_Handle, _Handle),
     "cuMemcpyAsync": (_Handle, _Handle, c_size_t, _Handle),
     "cuMemcpyHtoDAsync_v2": (_Handle, c_char_p, c_size_t, _Handle),
+    "cuMemsetD8Async": (_Handle, c_ubyte, c_size_t, _Handle),
     "cuStreamCreate": (_HANDLE, c_uint),
     "cuStreamDestroy_v2": (_Handle,),
     "cuStreamSynchronize": (_Handle,),
@@ -40,9 +43,17 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuStreamGetCaptureInfo_v3": (_Handle, _INT, c_void_p, _HANDLE, c_void_p, c_void_p, c_void_p),
     "cuUserObjectCreate": (_HANDLE, c_void_p, c_void_p, c_uint, c_uint),
     "cuGraphRetainUserObject": (_Handle, _Handle, c_uint, c_uint),
+    "cuStreamBeginCapture_v2": (_Handle, c_int),
+    "cuStreamEndCapture": (_Handle, _HANDLE),
+    "cuGraphInstantiateWithFlags": (_HANDLE, _Handle, c_uint64),
+    "cuGraphLaunch": (_Handle, _Handle),
+    "cuGraphExecDestroy": (_Handle,),
+    "cuGraphDestroy": (_Handle,),
     "cuThreadExchangeStreamCaptureMode": (_INT,),
     "cuEventCreate": (_HANDLE, c_uint),
     "cuEventRecord": (_Handle, _Handle),
+    "cuEventRecordWithFlags": (_Handle, _Handle, c_uint),
+    "cuEventElapsedTime_v2": (POINTER(c_float), _Handle, _Handle),
     "cuEventQuery": (_Handle,),
     "cuEventDestroy_v2": (_Handle,),
 }

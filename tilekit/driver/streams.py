@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import byref, c_int
+from ctypes import byref, c_int, c_uint64
 
 from .libcuda import call, check, get, library
 
@@ -63,3 +63,8 @@ def order(earlier: int, later: int) -> None:
 def _legacy_is_barred() -> bool:
     """While any thread captures a blocking stream, touching the legacy one would ruin its graph."""
     return library().cuStreamIsCapturing(LEGACY_STREAM, c_int()) == _CAPTURE_IMPLICIT
+
+
+def end_capture(stream: int) -> int:
+    call("cuStreamEndCapture", stream, graph := c_uint64())
+    return graph.value

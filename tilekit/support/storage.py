@@ -1,11 +1,12 @@
 """Stored files: written safely when processes race or die, and read with clear errors."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,12 +41,15 @@ def write_atomically(path: Path, data: bytes) -> None:
         raise
 
 
-def _is_foreign(path: Path, format: Format) -> bool:
+def holds(path: Path, format: Format) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        start = file.read(_ENOUGH_TO_RECOGNISE)
-    return bool(start) and not re.match(format.signature, start, re.DOTALL)
+        return bool(re.match(format.signature, file.read(_ENOUGH_TO_RECOGNISE), re.DOTALL))
+
+
+def _is_foreign(path: Path, format: Format) -> bool:
+    return path.is_file() and path.stat().st_size > 0 and not holds(path, format)
 
 
 def check_destination(path: Path, format: Format) -> None:
@@ -72,6 +76,14 @@ def save(path: Path, data: bytes, format: Format) -> None:
         write_atomically(target, data)
     except OSError as error:
         raise TilekitError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
+
+
+def save_entries(path: Path, entries: Iterable[Any], format: Format) -> int:
+    """As JSON with one entry to a line, sorted, so that it diffs well. Returns their number."""
+    rows = sorted(set(map(json.dumps, entries)))
+    head = f'{{"format": "{format.name}", "version": {format.version}, "entries": [\n'
+    save(path, (head + ",\n".join(rows) + "\n]}\n").encode(), format)
+    return len(rows)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from ..backends.cuda.status import gpu_status
 from ..core import modes
 from ..errors import ArgumentError
 from ..kernel import TileKernel
+from ..launcher import resolved
 from . import recordings
 from .replay import Replay, Results, beyond_tolerance
 
@@ -21,6 +22,7 @@ class _Launch(Replay):
         if not isinstance(kernel, TileKernel):
             raise ArgumentError(f"`kernel` is {kernel!r}. Pass what tile_kernel returns.")
         launcher = kernel[grid]
+        launcher, args, kwargs = resolved(launcher, args, kwargs)
         arguments = launcher._arguments(args, kwargs)
         arguments.require_storage()
         super().__init__(launcher, arguments)

@@ -1,14 +1,25 @@
 """What a kernel may do to its arguments."""
 
+from collections.abc import Iterable
+
 from .flow import Flow
-from .kinds import LOADS, WRITES
+from .kinds import ATOMICS, LOADS, WRITES
 from .nodes import Function, Op, TensorView, Tile, TileView, Value
 
 
 def written_parameters(function: Function) -> frozenset[int]:
     """Positions of the pointers that some store or atomic may write through."""
-    flow = Flow(function)
-    pending = [_target(op) for op in function.body.walk() if op.name in WRITES]
+    return parameters_behind(function, [op for op in function.body.walk() if op.name in WRITES])
+
+
+def read_parameters(function: Function) -> frozenset[int]:
+    """Positions of the pointers whose old values some load or atomic may see."""
+    reads = [op for op in function.body.walk() if op.name in LOADS + ATOMICS]
+    return parameters_behind(function, reads)
+
+
+def parameters_behind(function: Function, accesses: Iterable[Op]) -> frozenset[int]:
+    flow, pending = Flow(function), list(map(_target, accesses))
     reached: set[Value] = set()
     while pending:
         if (value := pending.pop()) in reached:

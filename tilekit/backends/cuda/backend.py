@@ -59,7 +59,7 @@ class CudaBackend(Backend):
 
         # Another thread's capture would otherwise forbid this one to allocate or to wait.
         with driver.on_device(device), driver.outside_capture():
-            cubin = self._cubin(launch, stream)
+            cubin = self.cubin(launch, stream)
             outputs = convention.outputs(arguments, cubin.written)
             if arguments.device == HOST:
                 with staging.copied_to_device(arguments.views, outputs, device, stream) as copies:
@@ -76,7 +76,7 @@ class CudaBackend(Backend):
         arguments, views, device = launch.arguments, launch.arguments.views, self.device
         stream = streams.choose(launch.stream, views, device)
         with driver.on_device(device):
-            cubin = self._cubin(launch, stream)
+            cubin = self.cubin(launch, stream)
         marks = write_marks(convention.outputs(arguments, cubin.written))
         if arguments.device < 0 or any(isinstance(v, ArrayList) for v in arguments.values):
             return None
@@ -110,7 +110,7 @@ class CudaBackend(Backend):
     def _is_at_hand(self) -> bool:
         return driver.has_device() and driver.device(self.device).architecture == self.architecture
 
-    def _cubin(self, launch: Launch, stream: int) -> Cubin:
+    def cubin(self, launch: Launch, stream: int) -> Cubin:
         key, actual = launch.arguments.key, driver.device(self.device).architecture
         if actual != self.architecture:
             raise ArgumentError(

@@ -1,10 +1,13 @@
 """A specialization compiled for one architecture, and loaded on its devices."""
 
+from collections.abc import Callable
+from typing import Any
+
 from tilekit_reference import VERSION
 from tilekit_reference.errors import InvalidKernelError
 
 from ... import driver
-from ...compiler import cache, frontend, tileiras
+from ...compiler import cache, frontend, remarks, tileiras
 from ...core.keys import CacheKey
 from ...core.signature import symbol
 from ...core.specialization import Specialization
@@ -22,7 +25,15 @@ class Cubin:
     ) -> None:
         self.key, self.image, self.written = key, image, written
         self.bytecode_version, self.from_cache = bytecode_version, from_cache
+        self.remarks: list[Any] | None = None
+        """The fields of each Remark. A bundle has none, nor has an older cache entry."""
+        self.bytecode: Callable[[], bytes] | None = None
         self._handles: dict[int, int] = {}
+
+    def unload(self) -> None:
+        """No launch of it may be pending, or in a graph."""
+        while self._handles:
+            driver.unload_kernel(self._handles.popitem()[1])
 
     def load(self, device: int) -> int:
         """The driver's handle."""
@@ -39,7 +50,12 @@ def written_by(bytecode: bytes) -> frozenset[int]:
     return written_parameters(decode(bytecode))
 
 
-def compile(specialization: Specialization, architecture: str, with_lines: bool = True) -> Cubin:
+def compile(
+    specialization: Specialization,
+    architecture: str,
+    with_lines: bool = True,
+    with_remarks: bool = False,
+) -> Cubin:
     """Without lines, the cubin holds no path of this machine."""
     compiler, key = tileiras.find(), specialization.key
     compiler.require(architecture)
@@ -56,11 +72,14 @@ def compile(specialization: Specialization, architecture: str, with_lines: bool 
         return bytecode if compiler.bytecode_version == VERSION else specialization.export()
 
     def run_compiler() -> tuple[cache.Notes, bytes]:
-        notes = {"written": sorted(written_by(decodable()))}
-        return notes, compiler.compile(bytecode, architecture, level, with_lines)
+        written = sorted(written_by(decodable()))
+        image, said = compiler.compile(bytecode, architecture, level, with_lines)
+        return {"written": written, "remarks": remarks.parse(said)}, image
 
     try:
         notes, image, compiled = cache.fetch(bytecode, facts, run_compiler)
+        if with_remarks and "remarks" not in notes:
+            notes, image = run_compiler()
     except CompilerError as error:
         raise CompilerError(
             f"Compiling kernel {key.kernel} for {architecture} failed.\nkey: {key}\n"
@@ -68,7 +87,9 @@ def compile(specialization: Specialization, architecture: str, with_lines: bool 
             + _blame(compiler, architecture, decodable())
         ) from None
     written = frozenset(notes["written"]) if "written" in notes else written_by(decodable())
-    return Cubin(key, image, written, compiler.bytecode_version, from_cache=not compiled)
+    cubin = Cubin(key, image, written, compiler.bytecode_version, from_cache=not compiled)
+    cubin.remarks, cubin.bytecode = notes.get("remarks"), decodable
+    return cubin
 
 
 def _blame(compiler: tileiras.Compiler, architecture: str, bytecode: bytes) -> str:

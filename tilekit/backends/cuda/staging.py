@@ -1,5 +1,6 @@
 """Copies a launch's arrays to the other backend and back, keeping layout, alignment and overlap."""
 
+import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -86,3 +87,10 @@ def copied_to_device(
         results = mirror([copies[view] for view in outputs], HOST, allocate_on_host, copy)
         for view in outputs:
             view.on_host()[...] = results[copies[view]].on_host()
+
+
+def host_copies(views: list[View], stream: Stream | None = None) -> dict[View, View]:
+    """Copies of arrays that are on one device, or on the host."""
+    if views and min(view.device for view in views) >= 0:
+        return download(views, stream)
+    return mirror(views, HOST, allocate_on_host, ctypes.memmove)
