@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 import tilekit
 from kernels import STORED
+from tilekit.tuning import choices
 
 settings.register_profile(
     "seeded",
@@ -23,9 +24,10 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def cache_off():
+def nothing_stored():
     yield
     tilekit.jit_cache.disable()
+    choices._known.clear()
 
 
 @pytest.fixture

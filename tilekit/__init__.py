@@ -24,19 +24,26 @@ if TYPE_CHECKING:
     from .serving.manifest import save_manifest
     from .serving.torch_ops import custom_op
     from .serving.warmup import warmup_manifest, warmup_many
+    from .tuning.autotuner import autotune
+    from .tuning.benchmarking import benchmark
+    from .tuning.choices import load_choices, save_choices
+    from .tuning.configs import Config
 
 __version__ = VERSION
 
 __all__ = [
     "ArraySpec",
     "CacheKey",
+    "Config",
     "ConstantGrid",
     "CutileContext",
     "RecompileError",
     "SanitizerError",
     "TileKernel",
     "TilekitError",
+    "autotune",
     "backend",
+    "benchmark",
     "counters",
     "custom_op",
     "debug",
@@ -45,7 +52,9 @@ __all__ = [
     "gpu_status",
     "jit_cache",
     "load_bundle",
+    "load_choices",
     "sanitize",
+    "save_choices",
     "save_manifest",
     "schedule",
     "tile_kernel",
@@ -57,6 +66,11 @@ __all__ = [
 
 # Imported on first use, so that a server reaches its first launch sooner.
 _LAZY = {
+    "Config": "tuning.configs",
+    "autotune": "tuning.autotuner",
+    "benchmark": "tuning.benchmarking",
+    "load_choices": "tuning.choices",
+    "save_choices": "tuning.choices",
     "SanitizerError": "debug",
     "export_bundle": "serving.bundle",
     "load_bundle": "serving.bundle",

@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from triton.testing import do_bench
 
+import tilekit
+
 sys.path.insert(0, str(Path(__file__).parent.parent))
 import attention
 import matmul
@@ -52,6 +54,16 @@ def triton_add(a, b, out, n, TILE: tl.constexpr):
     tl.store(out + offsets, tl.load(a + offsets, mask) + tl.load(b + offsets, mask), mask)
 
 
+triton_tuned = triton.autotune([triton.Config({"TILE": tile}) for tile in (512, 1024)], ["n"])(
+    triton_add
+)
+tuned = tilekit.autotune(tilekit.Config.product(TILE=[512, 1024]))(add)
+
+
+def grid(args):
+    return ((4096 + args["TILE"] - 1) // args["TILE"],)
+
+
 def host_times():
     a, b, out = (randn(4096) for _ in range(3))
     plain, stream = ct.kernel(add.__wrapped__), torch.cuda.current_stream()
@@ -59,6 +71,8 @@ def host_times():
         "tilekit": lambda: add[4](a, b, out, 1024),
         "tilekit, tuple grid and keyword": lambda: add[(4,)](a, b, out, TILE=1024),
         "Triton": lambda: triton_add[(4,)](a, b, out, 4096, 1024),
+        "tilekit, autotuned": lambda: tuned[grid](a, b, out),
+        "Triton, autotuned": lambda: triton_tuned[grid](a, b, out, 4096),
         "tilekit bind": add[4].bind(a, b, out, 1024),
         "ct.launch, stream at hand": lambda: ct.launch(stream, (4,), plain, (a, b, out, 1024)),
     }

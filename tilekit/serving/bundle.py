@@ -19,6 +19,7 @@ from ..core.specialization import Specialization, Target
 from ..errors import ArgumentError, CompilerError, TilekitError
 from ..support import caller, storage
 from ..support.version import VERSION
+from ..tuning import choices
 from . import bundle_file, manifest, operations, version1_hints, warmup
 from .bundle_file import Bundle, Compiled, Origin
 from .manifest import Entry, PathLike
@@ -71,7 +72,7 @@ def _export(
     def add_any(target: str, candidates: list[Specialization]) -> CacheKey:
         return warmup.those_that_compile(partial(add, target), candidates)[0]
 
-    own = [(e["kernel"], manifest.candidates(e)) for e in entries if "operation" not in e]
+    own = [(manifest.title(e), manifest.candidates(e)) for e in entries if manifest.is_kernel(e)]
     jobs = [(name, partial(add_any, target, found)) for name, found in own for target in targets]
     jobs += [(s.key.kernel, partial(add, t, s)) for t in targets for s in _planned(entries, t)]
     report = warmup.run(jobs, workers).check()
@@ -91,12 +92,13 @@ def load_bundle(path: PathLike) -> list[CacheKey]:
     targets = [t for t in bundle.targets if not here or t in driver.architectures()]
     found: dict[tuple[Specialization, str], Cubin | None] = {}
     for entry in bundle.entries:
-        if "operation" not in entry:
+        if manifest.is_kernel(entry):
             found |= _own_code(path, bundle, entry, targets)
     for target in targets:
         for specialization in _planned(bundle.entries, target):
             source = specialization.export(with_lines=False)
             found[specialization, target] = _stored(bundle, specialization, source, target)
+    chosen = manifest.chosen(bundle.entries)
     _rebuild(path, [wanted for wanted, cubin in found.items() if cubin is None])
     for (specialization, target), cubin in found.items():
         if cubin:
@@ -106,6 +108,8 @@ def load_bundle(path: PathLike) -> list[CacheKey]:
     for entry in bundle.entries:
         for call in manifest.calls(entry) if "operation" in entry else ():
             operations.record(*call)
+    for choice in chosen:
+        choices.remember(*choice)
     context.bundled.update(bundle.targets)
     return [specialization.key for specialization in dict.fromkeys(s for s, _ in found)]
 

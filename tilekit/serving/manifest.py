@@ -7,20 +7,23 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ..core.identity import name_of
 from ..core.specialization import Family, Specialization
 from ..errors import ArgumentError, TilekitError
 from ..kernel import TileKernel
 from ..support import storage
+from ..tuning import choices
+from ..tuning.space import Question
 from . import names, operations, stored_keys, version1_moe
 
 FORMAT = storage.Format("tilekit manifest", 2, (".json",), rb'\s*\{.*"tilekit manifest"')
 Entry = dict[str, Any]
-"""A kernel with one of its keys, or an operation with its token counts."""
+"""A kernel with one of its keys, an operation with its token counts, or a choice."""
 PathLike = str | os.PathLike[str]
 
 
 def title(entry: Entry) -> str:
-    return str(entry.get("kernel", entry.get("operation")))
+    return str(entry.get("kernel", entry.get("operation", entry.get("choice"))))
 
 
 @contextlib.contextmanager
@@ -41,6 +44,18 @@ def candidates(entry: Entry) -> list[Specialization]:
     with naming(entry):
         families = names.find_families(entry["kernel"], entry.get("closure"))
         return [family.get(stored_keys.decode(entry["key"], family)) for family in families]
+
+
+def is_kernel(entry: Entry) -> bool:
+    return "operation" not in entry and "choice" not in entry
+
+
+def chosen(entries: Iterable[Entry]) -> list[tuple[Question, choices.Choice]]:
+    found = []
+    for entry in entries:
+        with naming(entry):
+            found += [choices.parse(entry)] if "choice" in entry else []
+    return found
 
 
 def calls(entry: Entry) -> list[tuple[operations.Operation, range]]:
@@ -64,7 +79,9 @@ def used(kernels: Iterable[TileKernel] | None = None) -> list[Entry]:
     for family in families:
         reference = names.reference(family)
         entries += [reference | {"key": stored_keys.encode(key)} for key in list(family.ready)]
-    return entries
+    return entries + choices.rows(
+        None if kernels is None else [name_of(f.function) for f in families]
+    )
 
 
 def save_manifest(path: PathLike, kernels: Iterable[TileKernel] | None = None) -> int:
@@ -77,10 +94,7 @@ def merge(paths: Iterable[PathLike], destination: PathLike) -> int:
 
 
 def write(path: PathLike, entries: Iterable[Entry]) -> int:
-    rows = sorted(set(map(json.dumps, entries)))
-    head = f'{{"format": "{FORMAT.name}", "version": {FORMAT.version}, "entries": [\n'
-    storage.save(Path(path), (head + ",\n".join(rows) + "\n]}\n").encode(), FORMAT)
-    return len(rows)
+    return storage.save_entries(Path(path), entries, FORMAT)
 
 
 def read(path: PathLike) -> list[Entry]:

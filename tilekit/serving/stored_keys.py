@@ -9,10 +9,11 @@ import cuda.tile as ct
 
 from ..arrays import dtypes
 from ..compiler import frontend
+from ..core.identity import name_of
 from ..core.keys import Aggregate, ArrayKey, CacheKey, ConstantKey, Leaf, ScalarKey
 from ..core.specialization import Family
 from ..errors import TilekitError
-from .names import find_type, name_of
+from .names import find_type
 
 
 def _encode_constant(leaf: ConstantKey) -> dict[str, Any]:

@@ -13,12 +13,14 @@ def custom_op(
     mutates_args: Sequence[str] = (),
     backward: Callable[..., Any] | None = None,
     fake: Callable[..., Any] | None = None,
+    save_outputs: bool = False,
 ) -> Callable[[Callable[..., Any]], Any]:
     """Decorates a type-annotated function of tensors. `name` is "namespace::op".
 
     torch.compile learns the output shapes by running the function with its launches skipped,
     unless `fake` computes them. `backward(*output_grads, *inputs)` returns one gradient, or None,
-    for each input; kernels that it launches must be inside ops of their own.
+    for each input; kernels that it launches must be inside ops of their own. With
+    `save_outputs` it takes the outputs too, after the inputs.
     """
     import torch
 
@@ -31,6 +33,8 @@ def custom_op(
                 return function(*args, **kwargs)
 
         def save(ctx: Any, inputs: Any, output: Any, **keyword_only: Any) -> None:
+            if save_outputs:
+                inputs = (*inputs, *(output if isinstance(output, tuple | list) else [output]))
             ctx.is_tensor = [isinstance(value, torch.Tensor) for value in inputs]
             ctx.save_for_backward(*(v for v in inputs if isinstance(v, torch.Tensor)))
             ctx.others = [v for v in inputs if not isinstance(v, torch.Tensor)]

@@ -34,7 +34,7 @@ def bytecode(specialization: Specialization) -> bytes | None:
         for n, leaf in key._leaves
     ]
     bare = dataclasses.replace(key, _leaves=tuple(leaves))
-    entry = Family(_entry_point(family, key), family.parameters)
+    entry = Family(_entry_point(family, key), family.parameters, listed=False)
     try:
         return entry.get(bare).export(with_lines=False)
     except ct.TileError:

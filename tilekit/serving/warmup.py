@@ -3,8 +3,6 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn, TypeVar
@@ -15,8 +13,9 @@ from ..core.backend import Backend
 from ..core.keys import CacheKey
 from ..core.specialization import Specialization
 from ..errors import ArgumentError, TilekitError
-from ..kernel import Launcher
-from ..support.progress import Progress
+from ..launcher import LateLauncher, Launcher
+from ..support import parallel
+from ..tuning import choices
 from . import manifest, operations
 from .operations import Operation
 
@@ -62,7 +61,9 @@ def warmup_many(calls: Iterable[Sequence[Any]], *, workers: int | None = None) -
     jobs: list[Job] = []
     for position, call in enumerate(calls):
         if not (
-            isinstance(call, Sequence) and len(call) in (2, 3) and isinstance(call[0], Launcher)
+            isinstance(call, Sequence)
+            and len(call) in (2, 3)
+            and isinstance(call[0], Launcher | LateLauncher)
         ):
             raise ArgumentError(f"`calls[{position}]` is {call!r}. Pass (kernel[grid], args).")
         launcher, args, kwargs = call[0], call[1], call[2] if len(call) == 3 else {}
@@ -81,6 +82,8 @@ def warmup_manifest(path: str | os.PathLike[str], *, workers: int | None = None)
         try:
             if "operation" in entry:
                 calls += manifest.calls(entry)
+            elif "choice" in entry:
+                choices.remember(*manifest.chosen([entry])[0])
             else:
                 job = partial(_warm_any, manifest.candidates(entry), chosen)
                 jobs.append((manifest.title(entry), job))
@@ -146,13 +149,5 @@ def run(jobs: Sequence[Job], workers: int | None = None) -> WarmupReport:
             error = failure
         return WarmupResult(name, key, time.perf_counter() - started, error)
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    pool = ThreadPoolExecutor(workers or cores)
-    try:
-        with Progress("warming", len(jobs), "specializations") as progress:
-            futures = [pool.submit(copy_context().run, partial(attempt, *job)) for job in jobs]
-            for _ in as_completed(futures):
-                progress.advance(1)
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return WarmupReport([future.result() for future in futures])
+    attempts = [partial(attempt, *job) for job in jobs]
+    return WarmupReport(parallel.run(attempts, "warming", "specializations", workers))

@@ -1,0 +1,122 @@
+"""Tests every configuration of an autotuned kernel, so that whichever a GPU picks is tested."""
+
+import ctypes
+from typing import Any
+
+import cuda.tile as ct
+import numpy as np
+
+from tilekit_reference.errors import InvalidKernelError
+from tilekit_reference.ir.bytecode import decode
+from tilekit_reference.ir.effects import read_parameters, written_parameters
+
+from ..arrays import HOST, View, overlapping
+from ..backends.cuda import staging
+from ..core import convention, modes
+from ..core.arguments import Arguments
+from ..core.specialization import Family
+from ..debug import sanitize
+from ..errors import ArgumentError, TilekitError
+from ..kernel import TileKernel
+from ..launcher import Launcher
+from ..tuning import comparison
+from ..tuning.autotuner import Autotuner
+from ..tuning.bench import POISON
+from ..tuning.comparison import Tolerance
+from ..tuning.trials import no_configuration_works
+
+
+def assert_configs_agree(
+    kernel: Autotuner,
+    grid: Any,
+    /,
+    *args: Any,
+    rtol: float | None = None,
+    atol: float | None = None,
+    **kwargs: Any,
+) -> None:
+    """Runs each configuration on copies, sanitized, and asserts that all write the same.
+
+    One that does not compile is passed over, as tuning passes over it.
+    """
+    __tracebackhide__ = True
+    if not isinstance(kernel, Autotuner):
+        raise ArgumentError(f"`kernel` is {kernel!r}. Pass what autotune returns.")
+    own, space = kernel._tolerance, kernel._space
+    tolerance = Tolerance(
+        own.rtol if rtol is None else rtol, own.atol if atol is None else atol, own.ignored
+    )
+    values = space.values(args, kwargs)
+    # Only winners belong in a manifest, so these runs get a family of their own.
+    family = Family(kernel._family.function, kernel._family.parameters, listed=False)
+    runs, errors, written, read = [], [], set(), set()
+    for variant in (variants := space.suitable(values)):
+        plain, passed, by_name = kernel[grid]._with(variant, values)
+        launcher = Launcher(TileKernel(family, variant.kernel._options), plain._grid, None)
+        arguments = launcher._arguments(passed, by_name)
+        arguments.require_storage()
+        try:
+            with modes.changed(backend="reference"):
+                launcher.warmup(*passed, **by_name)
+        except (ct.TileError, InvalidKernelError) as error:
+            errors.append(error)
+            continue
+        function = decode(family.get(arguments.key).export())
+        written |= {
+            view.name for view in convention.outputs(arguments, written_parameters(function))
+        }
+        read |= {view.name for view in convention.arrays_at(arguments, read_parameters(function))}
+        runs.append((variant.config, launcher, arguments))
+    if not runs:
+        raise no_configuration_works(space.binder.kernel, variants[0], errors[0])
+    first: dict[str, View] = {}
+    for config, launcher, arguments in runs:
+        try:
+            results = _run(launcher, arguments, written - read, read)
+        except TilekitError as error:
+            error.add_note(f"This was under {config}.")
+            raise
+        first = first or results
+        for name in sorted(written):
+            if tolerance.covers(first[name]) and (
+                where := _difference(first[name], results[name], tolerance)
+            ):
+                raise AssertionError(
+                    f"Kernel {space.binder.kernel}: {config} differs from {runs[0][0]} in {where}."
+                )
+
+
+def _run(
+    launcher: Launcher, arguments: Arguments, only_written: set[str], read: set[str]
+) -> dict[str, View]:
+    copies = staging.host_copies(arguments.views)
+    for group in overlapping(list(copies.values())):
+        if not any(view.name in read for view in group):
+            for view in (view for view in group if view.name in only_written):
+                ctypes.memset(view.address, POISON, view.span)
+    with modes.changed(backend="reference"), sanitize():
+        launcher._launch(arguments.moved(copies, HOST))
+    return {view.name: copy for view, copy in copies.items()}
+
+
+def _difference(first: View, other: View, tolerance: Tolerance) -> str | None:
+    if first is other:
+        return None
+    blocks, args = comparison.call(
+        first, other, counts := np.zeros(comparison.BLOCKS, np.int32), tolerance
+    )
+    with modes.changed(backend="reference", sanitizer=None, observers=()):
+        comparison.count_differences[blocks].warmup(*args)
+        comparison.count_differences[blocks](*args)
+    if not counts.any():
+        return None
+    a, b = (view.on_host().astype(np.float64) for view in (first, other))
+    with np.errstate(all="ignore"):
+        gap = np.where(
+            (a == b) | (np.isnan(a) & np.isnan(b)), 0, np.nan_to_num(abs(a - b), nan=np.inf)
+        )
+    index = tuple(map(int, np.unravel_index(gap.argmax(), gap.shape)))
+    return (
+        f"{counts.sum()} element(s) of `{first.name}`. The worst is element {index}: {b[index]}"
+        f" against {a[index]}. An element that is never written reads as NaN or -1"
+    )

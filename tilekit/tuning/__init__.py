@@ -1,0 +1,1 @@
+"""Autotuning and benchmarking."""

@@ -1,0 +1,311 @@
+"""`autotune`: a kernel that picks its own configuration."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import cuda.tile as ct
+
+from tilekit_reference.errors import InvalidKernelError
+
+from .. import backends, driver
+from ..arrays import NOWHERE
+from ..arrays.torch_tensors import TRACER, is_tracing, untraced
+from ..backends.cuda import streams
+from ..backends.cuda.backend import CudaBackend
+from ..backends.cuda.cubins import Cubin
+from ..backends.cuda.shortcuts import MISSES
+from ..compiler import tileiras
+from ..core import freezing, modes
+from ..core.arguments import Arguments
+from ..core.backend import Backend
+from ..core.identity import under_its_name
+from ..core.keys import CacheKey
+from ..core.specialization import Specialization, Target
+from ..errors import ArgumentError, CompilerError, GpuError, RecompileError
+from ..kernel import TileKernel, split_stream
+from ..launcher import LateLauncher, Resolved
+from . import choices
+from .choices import Choice
+from .comparison import Tolerance
+from .configs import Config
+from .space import Key, Question, Space, Values, Variant, bucket
+from .trials import TuningReport, no_configuration_works
+
+_MOST_GUESSES = 4096
+_MOST_KEPT_CUBINS = 512
+
+
+def autotune(
+    configs: Iterable[Mapping[str, Any]],
+    *,
+    key: Key = None,
+    filter: Callable[[Values], Any] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    ignore: Collection[str] = (),
+) -> Callable[[TileKernel], "Autotuner"]:
+    """Decorates a tile_kernel. Callers leave out the parameters that the configurations set.
+
+    `filter` takes the arguments and a configuration, by name, and says whether it suits them.
+    `key` names the arguments whose sizes decide the choice, or is a function of the arguments.
+    The results of the configurations must agree, within `rtol` and `atol`, except in `ignore`.
+    """
+    listed = list(configs) if isinstance(configs, Iterable) else []
+    if not listed or not all(isinstance(config, Mapping) for config in listed):
+        raise ArgumentError(f"`configs` is {configs!r}. Pass a list of one or more tilekit.Config.")
+    if filter is not None and not callable(filter):
+        raise ArgumentError(f"`filter` is {filter!r}. Pass a function of the arguments by name.")
+    tolerance = Tolerance(rtol, atol, (ignore,) if isinstance(ignore, str) else tuple(ignore))
+    key = (key,) if isinstance(key, str) else key
+
+    def decorate(kernel: TileKernel) -> Autotuner:
+        if not isinstance(kernel, TileKernel) or isinstance(kernel, Autotuner):
+            raise ArgumentError(
+                f"autotune takes a tile_kernel, not {kernel!r}. Put @tile_kernel below it, once."
+            )
+        if unknown := set(tolerance.ignored) - set(kernel._family.parameters.names):
+            raise ArgumentError(f"`ignore` names {sorted(unknown)}. Name the kernel's parameters.")
+        return Autotuner(kernel, [Config(**config) for config in listed], key, filter, tolerance)
+
+    return decorate
+
+
+class _Guess(NamedTuple):
+    variant: Variant
+    only_frozen: bool
+
+
+class Autotuner(TileKernel):
+    def __init__(
+        self,
+        kernel: TileKernel,
+        configs: list[Config],
+        key: Key,
+        filter: Callable[[Values], Any] | None,
+        tolerance: Tolerance,
+    ) -> None:
+        super().__init__(kernel._family, kernel._options)
+        self.configs, self._space, self._tolerance = (
+            configs,
+            Space(kernel, configs, key, filter),
+            tolerance,
+        )
+        self._guesses: dict[Any, list[_Guess]] = {}
+        """By a glance at the arguments: the variants whose warm paths may know them."""
+        self._generation = choices.generation[0]
+        self._verdicts: dict[tuple[CacheKey, Target], Exception | None] = {}
+        self._compiled: dict[tuple[CacheKey, str], Cubin] = {}
+
+    def __getitem__(self, config: Any) -> Any:
+        if TRACER in sys.modules and is_tracing():
+            return untraced(self.__getitem__)(config)
+        return TunedLauncher(self, *split_stream(config))
+
+    def with_config(self, config: Mapping[str, Any]) -> "Autotuner":
+        """This kernel with one configuration, which it never tunes."""
+        return autotune([config])(self._with_options(self._options))
+
+    def replace_hints(self, **options: Any) -> "Autotuner":
+        return Autotuner(super().replace_hints(**options), *self._settings())
+
+    def __reduce__(self) -> Any:
+        if under_its_name(self._family.function) is self:
+            return self._family.function.__qualname__
+        return Autotuner, (self._with_options(self._options), *self._settings())
+
+    def _settings(self) -> tuple[Any, ...]:
+        return self.configs, self._space.key, self._space.filter, self._tolerance
+
+    def _glance(self, values: Values) -> Any:
+        """All of the tuning key that a warm path would not check."""
+        sizes = [
+            bucket(value) if type(value) is int else getattr(value, "shape", None)
+            for value in values.values()
+        ]
+        key = self._space.key
+        return (*sizes, repr(key(values))) if callable(key) else tuple(sizes)
+
+
+class TunedLauncher(LateLauncher):
+    _kernel: Autotuner
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        if TRACER in sys.modules and is_tracing():
+            return untraced(self.__call__)(*args, **kwargs)
+        tuner, space = self._kernel, self._kernel._space
+        if kwargs or len(args) != space.binder.arity:
+            values = space.values(args, kwargs)
+        else:
+            values = dict(zip(space.binder.names, args, strict=False))
+        if modes.current.get() is modes.DEFAULT and tuner._generation == choices.generation[0]:
+            for variant, only_frozen in tuner._guesses.get(tuner._glance(values), ()):
+                both = values | variant.values
+                if (only_frozen and not freezing.blocks) or (
+                    space.filter and not space.filter(both)
+                ):
+                    continue
+                launcher = self._plain(variant.kernel, both)
+                try:
+                    passed = tuple([both[name] for name in tuner._family.parameters.names])
+                    if launcher._shortcuts and launcher._shortcuts.launch(
+                        launcher._grid, self._stream, passed
+                    ):
+                        return None
+                except MISSES:
+                    pass
+        return super().__call__(*args, **kwargs)
+
+    def config(self, /, *args: Any, **kwargs: Any) -> Config:
+        """The configuration that these arguments get if nothing is tuned now."""
+        return self._choose(self._kernel._space.values(args, kwargs), may_tune=False).config
+
+    def tune(self, /, *args: Any, **kwargs: Any) -> TuningReport:
+        """Tunes for these arguments, whatever was chosen before, and leaves them as they are."""
+        space = self._kernel._space
+        arguments = space.describe(values := space.values(args, kwargs))
+        arguments.require_storage()
+        backend, variants = backends.resolve(arguments.device, self._stream), space.suitable(values)
+        if not isinstance(backend, CudaBackend) or not backend.multiprocessors():
+            raise GpuError(
+                "Tuning needs the GPU that the kernel will run on. Pass arrays on it, or tune under"
+                ' tilekit.backend("cuda").'
+            )
+        if freezing.blocks or self._is_capturing(backend, arguments):
+            raise RecompileError(
+                "Nothing is tuned while frozen, or under graph capture. Tune first."
+            )
+        return self._search(backend, space.question(values, arguments, variants), variants, values)[
+            1
+        ]
+
+    def _resolve(self, args: tuple[Any, ...], kwargs: Values, to_run: bool = False) -> Resolved:
+        values = self._kernel._space.values(args, kwargs)
+        return self._with(self._choose(values, may_tune=to_run), values)
+
+    def _with(self, variant: Variant, values: Values) -> Resolved:
+        both = values | variant.values
+        return self._plain(variant.kernel, both), *self._kernel._space.call(both)
+
+    def _choose(self, values: Values, may_tune: bool) -> Variant:
+        tuner, space = self._kernel, self._kernel._space
+        arguments, variants = space.describe(values), space.suitable(values)
+        backend = backends.resolve_for_warmup(arguments.device, self._stream)[-1]
+        question = space.question(values, arguments, variants)
+        by_label = {variant.label: variant for variant in variants}
+        stored = [c for c in choices.lookup(question, space.source) if c.config in by_label]
+        stored = [c for c in stored if backend.target.architecture in (None, c.architecture)]
+        if not isinstance(backend, CudaBackend) or not backend.multiprocessors():
+            preferred = [by_label[choice.config] for choice in stored]
+            if freezing.blocks:
+                return self._stand_in(preferred, variants, values, backend)
+            return preferred[0] if preferred else self._first_valid(variants, values, backend)
+        gpu = driver.device(backend.device).name
+        own = [by_label[choice.config] for choice in stored if choice.gpu == gpu]
+        is_settled = bool(own) or len(variants) == 1
+        if is_settled:
+            variant = (own or variants)[0]
+        elif may_tune and self._can_tune(backend, arguments, values, variants[0]):
+            variant, is_settled = self._search(backend, question, variants, values)[0], True
+        else:
+            preferred = [by_label[choice.config] for choice in stored]
+            variant = self._stand_in(preferred, variants, values, backend)
+            is_settled = bool(preferred) and not _has_compiler()
+        if is_settled or freezing.blocks:
+            if tuner._generation != choices.generation[0] or len(tuner._guesses) > _MOST_GUESSES:
+                tuner._guesses, tuner._generation = {}, choices.generation[0]
+            guesses = tuner._guesses.setdefault(tuner._glance(values), [])
+            guesses += [
+                guess for guess in [_Guess(variant, not is_settled)] if guess not in guesses
+            ]
+        return variant
+
+    def _is_capturing(self, backend: CudaBackend, arguments: Arguments) -> bool:
+        with driver.on_device(backend.device):
+            return driver.is_capturing(
+                streams.choose(self._stream, arguments.views, backend.device)
+            )
+
+    def _can_tune(
+        self, backend: CudaBackend, arguments: Arguments, values: Values, first: Variant
+    ) -> bool:
+        return not (
+            freezing.blocks
+            or any(view.device == NOWHERE for view in arguments.views)
+            or self._is_capturing(backend, arguments)
+            or not _has_compiler()
+            or 0 in self._with(first, values)[0]._grid
+        )
+
+    def _search(
+        self, backend: CudaBackend, question: Question, variants: list[Variant], values: Values
+    ) -> tuple[Variant, TuningReport]:
+        from .search import Search  # a server whose choices are stored never needs it
+
+        tuner = self._kernel
+        if len(tuner._compiled) > _MOST_KEPT_CUBINS:
+            tuner._compiled.clear()
+        search = Search(tuner._family, backend, self._stream, tuner._tolerance, tuner._compiled)
+        variant, report = search.run(question, variants, lambda v: self._with(v, values))
+        choices.keep(
+            question, tuner._space.source, Choice(report.gpu, backend.architecture, variant.label)
+        )
+        return variant, report
+
+    def _stand_in(
+        self, preferred: list[Variant], variants: list[Variant], values: Values, backend: Backend
+    ) -> Variant:
+        """Where there is no choice for this GPU: one for its kind, or else whatever is warm."""
+        family = self._kernel._family
+        for variant in (*preferred, *variants):
+            with contextlib.suppress(ArgumentError):
+                launcher, args, kwargs = self._with(variant, values)
+                if family.is_warm(launcher.key(*args, **kwargs), backend.target):
+                    return variant
+        return preferred[0] if preferred else self._first_valid(variants, values, backend)
+
+    def _first_valid(self, variants: list[Variant], values: Values, backend: Backend) -> Variant:
+        tuner = self._kernel
+        errors: list[Exception] = []
+        for variant in variants:
+            try:
+                launcher, args, kwargs = self._with(variant, values)
+                if backend.target.architecture:
+                    backend.check_grid(launcher._grid)
+                key = launcher.key(*args, **kwargs)
+            except ArgumentError as error:
+                errors.append(error)
+                continue
+            if (key, backend.target) not in tuner._verdicts:
+                tuner._verdicts[key, backend.target] = _verdict(tuner, key, backend)
+            if (failure := tuner._verdicts[key, backend.target]) is None:
+                return variant
+            errors.append(failure)
+        raise no_configuration_works(tuner._space.binder.kernel, variants[0], errors[0])
+
+
+def _verdict(tuner: Autotuner, key: CacheKey, backend: Backend) -> Exception | None:
+    """Why a key cannot be compiled. Only the front end is asked, so nothing becomes warm."""
+    from tilekit_reference.ir.bytecode import decode
+    from tilekit_reference.ir.verify import verify
+
+    try:
+        if not tuner._family.is_warm(key, backend.target):
+            verify(
+                decode(
+                    Specialization(tuner._family, key).export(
+                        architecture=backend.target.architecture
+                    )
+                )
+            )
+    except (ct.TileError, InvalidKernelError) as error:
+        return error
+    return None
+
+
+def _has_compiler() -> bool:
+    try:
+        return bool(tileiras.locate())
+    except CompilerError:
+        return False

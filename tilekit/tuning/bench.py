@@ -1,0 +1,131 @@
+"""Runs and times launches on the GPU, on copies of whatever they write."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
+from ctypes import c_float
+from typing import Any, NamedTuple, Self
+
+from .. import driver
+from ..arrays import HOST, Stream, View, overlapping
+from ..backends.cuda import staging, streams, tables
+from ..backends.cuda.cubins import Cubin
+from ..backends.cuda.packing import Packed
+from ..core.arguments import Arguments
+from ..core.backend import Grid
+from ..support.locks import fork_safe_lock
+
+_NON_BLOCKING, _RELAXED, _AS_A_NODE = 1, 2, 1
+POISON = 0xFF
+"""NaN in every float type that has one."""
+_alone = fork_safe_lock()
+
+
+class Timer(NamedTuple):
+    """A graph that restores the outputs, flushes L2, and launches between two events."""
+
+    graph: int
+    start: int
+    end: int
+
+
+class Bench(ExitStack):
+    """The caller's arrays are never written. One bench runs at a time."""
+
+    def __init__(self, views: list[View], device: int, stream: Stream | None) -> None:
+        super().__init__()
+        self._given, self.device, self._callers_stream = views, device, stream
+
+    def __enter__(self) -> Self:
+        with ExitStack() as opening:
+            opening.callback(ExitStack.__exit__, self, None, None, None)
+            self.enter_context(_alone)
+            self.enter_context(driver.on_device(self.device))
+            self.enter_context(driver.outside_capture())
+            self.stream = driver.get("cuStreamCreate", _NON_BLOCKING)
+            self.callback(driver.call, "cuStreamDestroy_v2", self.stream)
+            views, named = self._given, self._callers_stream
+            if views and views[0].device == HOST:
+                views = list(self.copies(views).values())
+            else:
+                earlier = streams.pending(views, named) | {
+                    streams.choose(named, views, self.device)
+                }
+                streams.acquire(views, self.stream, earlier)
+            self._originals = {view.name: view for view in views}
+            self._placed = dict(self._originals)
+            self._flushed_bytes = 2 * driver.rates(self.device)[2]
+            self._flushed = self.allocate(self._flushed_bytes)[0]
+            self._upload = self.enter_context(tables.uploader(self.device, self.stream))
+            opening.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        driver.library().cuStreamSynchronize(self.stream)  # nothing may be in use when it is freed
+        super().__exit__(*error)
+
+    def allocate(self, size: int) -> tuple[int, None]:
+        address = driver.get("cuMemAlloc_v2", size)
+        self.callback(driver.call, "cuMemFree_v2", address)
+        return address, None
+
+    def copies(self, views: list[View]) -> dict[View, View]:
+        return staging.mirror(views, self.device, self.allocate, staging.copier(self.stream))
+
+    def protect(self, written: Collection[str], read: Collection[str]) -> list[View]:
+        """Gives the written arrays, and any that overlap them, copies. Returns the written ones."""
+        self._restored: list[tuple[int, int, int]] = []
+        self._poisoned: list[View] = []
+        for group in overlapping(list(self._originals.values())):
+            if any(view.name in written for view in group):
+                copies = self.copies(group)
+                self._placed |= {view.name: copies[view] for view in group}
+                if any(view.name in read for view in group):
+                    self._restored += [(copies[v].address, v.address, v.span) for v in group]
+                else:
+                    self._poisoned += copies.values()
+        return [view for name, view in self._placed.items() if name in written and view.span]
+
+    def pack(self, cubin: Cubin, grid: Grid, arguments: Arguments) -> Callable[[], None]:
+        placed = arguments.moved({v: self._placed[v.name] for v in arguments.views}, self.device)
+        packed = Packed(cubin, self.device, placed, False, self._upload).aim(grid, self.stream)
+        return (lambda: None) if 0 in grid else packed.launch
+
+    def run(self, launch: Callable[[], None]) -> None:
+        """What a launch leaves out of an array that it only writes then shows."""
+        for view in self._poisoned:
+            driver.call("cuMemsetD8Async", view.address, POISON, view.span, self.stream)
+        self._restore()
+        launch()
+
+    def timer(self, launch: Callable[[], None], owner: ExitStack) -> Timer:
+        start, end = (driver.get("cuEventCreate", 0) for _ in range(2))
+        for event in (start, end):
+            owner.callback(driver.call, "cuEventDestroy_v2", event)
+        driver.call("cuStreamBeginCapture_v2", self.stream, _RELAXED)
+        try:
+            self._restore()
+            driver.call("cuMemsetD8Async", self._flushed, 0, self._flushed_bytes, self.stream)
+            driver.call("cuEventRecordWithFlags", start, self.stream, _AS_A_NODE)
+            launch()
+            driver.call("cuEventRecordWithFlags", end, self.stream, _AS_A_NODE)
+        finally:
+            graph = driver.end_capture(self.stream)
+            owner.callback(driver.call, "cuGraphDestroy", graph)
+        runnable = driver.get("cuGraphInstantiateWithFlags", graph, 0)
+        owner.callback(driver.call, "cuGraphExecDestroy", runnable)
+        return Timer(runnable, start, end)
+
+    def sample(self, timers: Sequence[Timer]) -> list[float]:
+        """Seconds for each. Taking turns makes a drifting clock hit them all alike."""
+        for timer in timers:
+            driver.call("cuGraphLaunch", timer.graph, self.stream)
+        driver.call("cuStreamSynchronize", self.stream)
+        seconds, milliseconds = [], c_float()
+        for timer in timers:
+            driver.call("cuEventElapsedTime_v2", milliseconds, timer.start, timer.end)
+            seconds.append(milliseconds.value / 1e3)
+        return seconds
+
+    def _restore(self) -> None:
+        for copy in self._restored:
+            driver.call("cuMemcpyAsync", *copy, self.stream)

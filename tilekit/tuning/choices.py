@@ -1,0 +1,99 @@
+"""The configurations that tuning chose, by GPU: in memory, in the cache, and in a file."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..compiler import cache
+from ..support import storage
+from .space import Question
+
+FORMAT = storage.Format("tilekit choices", 1, (".json",), rb'\s*\{.*"tilekit choices"')
+
+
+class Choice(NamedTuple):
+    gpu: str
+    architecture: str
+    config: str
+    """A variant's label."""
+
+
+_known: dict[Question, dict[str, Choice]] = {}
+generation = [0]
+"""Grows when a choice replaces another, or a stand-in for one."""
+
+
+def remember(question: Question, choice: Choice) -> None:
+    if _known.setdefault(question, {}).get(choice.gpu) != choice:
+        _known[question][choice.gpu] = choice
+        generation[0] += 1
+
+
+def _cache_name(question: Question, source: str) -> str:
+    """A cached choice is dropped with an edit of the kernel, as cached code is."""
+    return hashlib.sha256(json.dumps([question, source]).encode()).hexdigest()
+
+
+def _cached(question: Question, source: str) -> dict[str, Choice]:
+    rows = cache.read_notes(_cache_name(question, source)).get("choices", [])
+    return {row[0]: Choice(*row) for row in rows}
+
+
+def lookup(question: Question, source: str) -> list[Choice]:
+    """One for each GPU that has one."""
+    for gpu, choice in _cached(question, source).items():
+        if gpu not in _known.get(question, ()):
+            remember(question, choice)
+    return list(_known.get(question, {}).values())
+
+
+def keep(question: Question, source: str, choice: Choice) -> None:
+    remember(question, choice)
+    by_gpu = _cached(question, source) | {choice.gpu: choice}
+    cache.write_notes(_cache_name(question, source), {"choices": list(by_gpu.values())})
+
+
+def rows(kernels: Iterable[str] | None = None) -> list[dict[str, Any]]:
+    """Every choice, or those of the kernels with these names, as JSON."""
+    wanted = None if kernels is None else set(kernels)
+    return [
+        {
+            "choice": question.kernel,
+            "key": question.key,
+            "space": question.space,
+            **choice._asdict(),
+        }
+        for question, by_gpu in _known.copy().items()
+        if wanted is None or question.kernel.partition(" ")[0] in wanted
+        for choice in by_gpu.values()
+    ]
+
+
+def parse(row: dict[str, Any]) -> tuple[Question, Choice]:
+    fields = [row[name] for name in ("choice", "key", "space", *Choice._fields)]
+    if not all(isinstance(field, str) for field in fields):
+        raise ValueError(f"{row} holds something other than text")
+    return Question(*fields[:3]), Choice(*fields[3:])
+
+
+def _read(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    with storage.reading(path, FORMAT):
+        entries = storage.versioned(json.loads(Path(path).read_bytes()), path, FORMAT)["entries"]
+        return [row for row in entries if parse(row)]
+
+
+def load_choices(path: str | os.PathLike[str]) -> int:
+    """Makes a file's choices this process's. Returns their number."""
+    for row in (entries := _read(path)):
+        remember(*parse(row))
+    return len(entries)
+
+
+def save_choices(path: str | os.PathLike[str]) -> int:
+    """Adds this process's choices to a file, which keeps its others. Returns their total."""
+    earlier = _read(path) if storage.holds(Path(path), FORMAT) else []
+    merged = {(parse(row)[0], row["gpu"]): row for row in (*earlier, *rows())}
+    return storage.save_entries(Path(path), merged.values(), FORMAT)

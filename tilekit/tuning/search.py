@@ -1,0 +1,179 @@
+"""Finds the fastest configuration on a GPU: compile, drop, compare, race."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+
+from tilekit_reference.ir.bytecode import decode
+from tilekit_reference.ir.effects import read_parameters
+
+from .. import driver
+from ..arrays import Stream
+from ..backends.cuda.backend import CudaBackend
+from ..backends.cuda.cubins import Cubin
+from ..compiler import tileiras
+from ..core import convention
+from ..core.keys import CacheKey
+from ..core.specialization import Family
+from ..errors import ArgumentError, GpuError
+from ..inspection.advice import condemns
+from ..inspection.report import compile_aside, examine
+from ..launcher import Resolved
+from ..support import caller, parallel
+from ..support.progress import Progress
+from .bench import Bench
+from .comparison import Tolerance
+from .poll import Poll
+from .space import Question, Variant
+from .trials import Candidate, Trial, TuningReport, no_configuration_works
+
+_COMPILE_SECONDS = 60.0
+_FEWEST_VOTERS = 3
+_ROUNDS = ((1, 1.5), (2, 1.2), (5, 1.08), (10, 1.03), (20, 1.0))
+"""Samples, and how far behind the leader a configuration may then be and stay in the race."""
+_ROUND_SECONDS = 0.25
+
+
+class Search:
+    def __init__(
+        self,
+        family: Family,
+        backend: CudaBackend,
+        stream: Stream | None,
+        tolerance: Tolerance,
+        compiled: dict[tuple[CacheKey, str], Cubin],
+    ) -> None:
+        """`compiled` holds unloaded code from earlier searches, and receives this one's."""
+        self.family, self.backend, self.stream = family, backend, stream
+        self.tolerance, self.compiled = tolerance, compiled
+
+    def run(
+        self,
+        question: Question,
+        variants: Sequence[Variant],
+        resolve: Callable[[Variant], Resolved],
+    ) -> tuple[Variant, TuningReport]:
+        started, name = time.perf_counter(), self.family.parameters.kernel
+        everyone = [Candidate(variant, Trial(variant.config)) for variant in variants]
+        self._compile(everyone, resolve)
+        compiled = [candidate for candidate in everyone if not candidate.error]
+        try:
+            winner = self._choose(compiled) if compiled else None
+        finally:
+            for candidate in compiled:
+                candidate.cubin.unload()
+        if winner is None:
+            raise no_configuration_works(name, everyone[0].variant, everyone[0].error)
+        self.family.get(winner.arguments.key).install(self.backend.target, _fresh(winner.cubin))
+        if wrong := [c.trial for c in everyone if c.trial.outcome == "disagrees"]:
+            caller.warn(
+                f"{len(wrong)} configuration(s) of {name} give other results than the rest, and"
+                f" were not chosen. {wrong[0].config} {wrong[0].reason}. Check the kernel with"
+                " tilekit.testing.assert_configs_agree, or pass autotune `ignore` or `rtol`."
+            )
+        trials = sorted(
+            (c.trial for c in everyone), key=lambda t: (t is not winner.trial, t.seconds or 1e9)
+        )
+        gpu, seconds = driver.device(self.backend.device).name, time.perf_counter() - started
+        return winner.variant, TuningReport(
+            name, question.key, gpu, winner.variant.config, trials, seconds
+        )
+
+    def _compile(self, candidates: list[Candidate], resolve: Callable[[Variant], Resolved]) -> None:
+        architecture = self.backend.architecture
+
+        def prepare(candidate: Candidate) -> None:
+            tileiras.default_timeout.set(_COMPILE_SECONDS)
+            arguments, key = candidate.arguments, (candidate.arguments.key, architecture)
+            cubin = self.compiled.get(key) or compile_aside(self.family, *key)
+            self.compiled[key], candidate.cubin = cubin, _fresh(cubin)
+            report = examine(cubin, architecture, candidate.grid, arguments, None)
+            candidate.faults = [advice.kind for advice in report.advice if condemns(advice)]
+            read = read_parameters(decode(report.bytecode))
+            candidate.read = {view.name for view in convention.arrays_at(arguments, read)}
+
+        def describe(candidate: Candidate) -> None:
+            launcher, args, kwargs = resolve(candidate.variant)
+            self.backend.check_grid(launcher._grid)
+            candidate.grid, candidate.arguments = launcher._grid, launcher._arguments(args, kwargs)
+
+        # Arrays are described in the caller's thread, which has their context and current stream.
+        for candidate in candidates:
+            _attempt(describe, candidate, ArgumentError)
+        jobs = [partial(_attempt, prepare, c, Exception) for c in candidates if not c.error]
+        parallel.run(jobs, f"compiling {self.family.parameters.kernel}", "configurations")
+
+    def _choose(self, candidates: list[Candidate]) -> Candidate | None:
+        written = {
+            v.name for c in candidates for v in convention.outputs(c.arguments, c.cubin.written)
+        }
+        with Bench(candidates[0].arguments.views, self.backend.device, self.stream) as bench:
+            outputs = bench.protect(written, {name for c in candidates for name in c.read})
+            poll = Poll(bench, [v for v in outputs if self.tolerance.covers(v)], self.tolerance)
+            launches = {}
+
+            def vote(candidate: Candidate) -> None:
+                launches[candidate] = bench.pack(
+                    candidate.cubin, candidate.grid, candidate.arguments
+                )
+                bench.run(launches[candidate])
+
+            # A condemned configuration runs only where too few others can check each other.
+            for candidate in sorted(candidates, key=lambda candidate: len(set(candidate.faults))):
+                voters = [voter for camp in poll.camps for voter in camp]
+                if len(voters) >= _FEWEST_VOTERS and _is_worse(candidate, poll.majority()):
+                    candidate.set_aside("dropped", ", ".join(dict.fromkeys(candidate.faults)))
+                elif _attempt(vote, candidate, GpuError):
+                    poll.count(candidate)
+            if not poll.camps:
+                return None
+            agreed = poll.settle()
+            for candidate in agreed:
+                if _is_worse(candidate, agreed):
+                    candidate.set_aside("dropped", ", ".join(dict.fromkeys(candidate.faults)))
+            return _race(bench, {c: launches[c] for c in agreed if c.trial.outcome == "timed"})
+
+
+def _fresh(cubin: Cubin) -> Cubin:
+    """The same code with handles of its own, so that unloading it touches no other user."""
+    return Cubin(cubin.key, cubin.image, cubin.written, cubin.bytecode_version)
+
+
+def _is_worse(candidate: Candidate, others: list[Candidate]) -> bool:
+    return any(set(other.faults) < set(candidate.faults) for other in others)
+
+
+def _attempt(
+    step: Callable[[Candidate], None], candidate: Candidate, errors: type[Exception]
+) -> bool:
+    try:
+        step(candidate)
+    except errors as error:
+        candidate.error = error
+        candidate.set_aside("failed", str(error))
+    return candidate.error is None
+
+
+def _race(bench: Bench, launches: dict[Candidate, Callable[[], None]]) -> Candidate:
+    def median(candidate: Candidate) -> float:
+        return candidate.trial.seconds or 0.0
+
+    with ExitStack() as graphs, Progress("timing", len(_ROUNDS), "rounds") as progress:
+        timers = {candidate: bench.timer(launch, graphs) for candidate, launch in launches.items()}
+        field = list(timers)
+        bench.sample(list(timers.values()))  # a graph's first launch uploads it
+        for samples, margin in _ROUNDS:
+            deadline = time.perf_counter() + _ROUND_SECONDS
+            for _ in range(samples):
+                for candidate, seconds in zip(
+                    field, bench.sample([timers[c] for c in field]), strict=True
+                ):
+                    candidate.trial.samples.append(seconds)
+                if time.perf_counter() > deadline:
+                    break
+            field.sort(key=median)
+            # The runner-up always stays, in case its samples so far were unlucky.
+            field = field[:2] + [c for c in field[2:] if median(c) <= margin * median(field[0])]
+            progress.advance(1)
+        return field[0]

@@ -1,0 +1,165 @@
+"""A kernel with its configurations: which of them suit a call, and which calls share a choice."""
+
+import hashlib
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ..arrays import View
+from ..compiler import frontend
+from ..core import identity
+from ..core.arguments import Arguments, Scalar
+from ..core.keys import ArrayKey, ConstantKey
+from ..core.parameters import Binder, Parameters
+from ..errors import ArgumentError
+from ..kernel import TileKernel
+from .configs import Config
+
+Values = dict[str, Any]
+Key = Collection[str] | Callable[[Values], Any] | None
+
+
+class Variant:
+    """One configuration, with a kernel and a warm path of its own."""
+
+    def __init__(self, base: TileKernel, config: Config, tuned: Collection[str]) -> None:
+        parameters = base._family.parameters
+        defaults = {p.name: p.default for p in parameters.binder.passed if p.default is not p.empty}
+        options = {name: value for name, value in config.items() if name not in parameters.names}
+        if missing := [name for name in tuned if name not in config and name not in defaults]:
+            raise ArgumentError(
+                f"{config} leaves out {missing}, which others set. Give it a value."
+            )
+        self.config = config
+        self.kernel = TileKernel(base._family, TileKernel.replace_hints(base, **options)._options)
+        self.values = dict(config) | {name: config.get(name, defaults.get(name)) for name in tuned}
+        set_here = sorted((name, self.values[name]) for name in tuned)
+        self.label = ", ".join(f"{n}={v!r}" for n, v in (*set_here, *self.kernel._options))
+        """Reads the same in every process."""
+
+
+class Question(NamedTuple):
+    """What a choice is the answer to."""
+
+    kernel: str
+    key: str
+    space: str
+    """A digest of the configurations that the filter left."""
+
+
+class Space:
+    def __init__(
+        self,
+        kernel: TileKernel,
+        configs: Sequence[Config],
+        key: Key,
+        filter: Callable[[Values], Any] | None,
+    ) -> None:
+        self.family, self.key, self.filter = kernel._family, key, filter
+        parameters = self.family.parameters
+        named = {name for config in configs for name in config}
+        if unknown := named - {*parameters.binder.names, *frontend.OPTIONS}:
+            raise ArgumentError(
+                f"`configs` set {sorted(unknown)}, which {parameters.kernel} does not have. Choose"
+                f" from {[*parameters.binder.names, *frontend.OPTIONS]}."
+            )
+        self.tuned = [name for name in parameters.binder.names if name in named]
+        self.binder = Binder(
+            parameters.kernel, [p for p in parameters.binder.passed if p.name not in named]
+        )
+        if key is not None and not callable(key) and (unknown := set(key) - set(self.binder.names)):
+            raise ArgumentError(
+                f"`key` names {sorted(unknown)}. Choose from {list(self.binder.names)}."
+            )
+        variants = (Variant(kernel, config, self.tuned) for config in configs)
+        self.variants = list({variant.label: variant for variant in variants}.values())
+        self._digests: dict[tuple[Variant, ...], str] = {}
+
+    def values(self, args: tuple[Any, ...], kwargs: Values) -> Values:
+        if given := [name for name in self.tuned if name in kwargs]:
+            raise ArgumentError(
+                f"Argument `{given[0]}` is set by autotune. Leave it out, or launch"
+                f" {self.binder.kernel}.with_config(config)."
+            )
+        return dict(zip(self.binder.names, self.binder(args, kwargs), strict=True))
+
+    def call(self, values: Values) -> tuple[tuple[Any, ...], Values]:
+        """The kernel's own arguments, from a call's values and a variant's."""
+        binder = self.family.parameters.binder
+        if binder.arity >= 0:
+            return tuple([values[name] for name in binder.names]), {}
+        by_name = {p.name: values[p.name] for p in binder.passed if p.kind is p.KEYWORD_ONLY}
+        return tuple(values[name] for name in binder.names if name not in by_name), by_name
+
+    def suitable(self, values: Values) -> list[Variant]:
+        if self.filter is None:
+            return self.variants
+        if variants := [v for v in self.variants if self.filter(values | v.values)]:
+            return variants
+        raise ArgumentError(
+            f"`filter` rejects every configuration of {self.binder.kernel} for these arguments."
+            " Add one that suits them."
+        )
+
+    def describe(self, values: Values) -> Arguments:
+        """The caller's arguments alone."""
+        return Arguments(self._untuned, (), (0, 0, 0), tuple(values.values()))
+
+    def question(self, values: Values, arguments: Arguments, variants: list[Variant]) -> Question:
+        if (among := tuple(variants)) not in self._digests:
+            labels = "\n".join(sorted(variant.label for variant in variants))
+            self._digests[among] = hashlib.sha256(labels.encode()).hexdigest()[:12]
+        key = _key(arguments, () if callable(self.key) else self.key)
+        key += f"; {self.key(values)!r}" if callable(self.key) else ""
+        return Question(self.name, key, self._digests[among])
+
+    @cached_property
+    def name(self) -> str:
+        function = self.family.function
+        closure = f" {identity.closure_digest(function)}" if function.__closure__ else ""
+        return identity.name_of(function) + closure
+
+    @cached_property
+    def source(self) -> str:
+        return inspect.getsource(self.family.function)
+
+    @cached_property
+    def _untuned(self) -> Parameters:
+        return self.family.parameters.only(self.binder.names)
+
+
+def bucket(size: int) -> int:
+    """Sizes above one power of two and up to the next share a choice."""
+    return size if abs(size) < 2 else (1 << (abs(size) - 1).bit_length()) * (1 if size > 0 else -1)
+
+
+def _key(arguments: Arguments, chosen: Collection[str] | None) -> str:
+    """Every dtype, and for the chosen parameters (by default all) what else decides speed."""
+    parts, values = [], iter(arguments.values)
+    for name, leaf in arguments.key._leaves:
+        counts = chosen is None or name.partition("[")[0].partition(".")[0] in chosen
+        if isinstance(leaf, ConstantKey):
+            parts += [f"{name}={leaf.value!r}"] * counts
+        elif isinstance(value := next(values), Scalar):
+            is_size = counts and leaf.dtype != "float32"
+            parts += [f"{name}={bucket(int(value.value))}"] * is_size
+        else:
+            assert isinstance(leaf, ArrayKey)
+            views = [value] if isinstance(value, View) else value.views
+            parts.append(f"{name}={leaf.dtype}{_layout(leaf, views) * counts}")
+    return ", ".join(parts)
+
+
+def _layout(leaf: ArrayKey, views: list[View]) -> str:
+    shape = [bucket(max(axis)) for axis in zip(*(view.shape for view in views), strict=True)]
+    strides = zip(leaf.strides, leaf.stride_divisors, strict=True)
+    is_aligned = leaf.address_divisor > 1 and all(
+        known or divisor > 1 for known, divisor in strides
+    )
+    notes = {
+        f" x{bucket(len(views))}": leaf.is_list,
+        " strided": bool(shape) and leaf.strides[-1] != 1,
+        " unaligned": not is_aligned,
+    }
+    return f"{shape}{''.join(note for note, holds in notes.items() if holds)}"

@@ -1,0 +1,67 @@
+"""What became of each configuration in one search."""
+
+import statistics
+from dataclasses import dataclass, field
+
+from ..backends.cuda.cubins import Cubin
+from ..core.arguments import Arguments
+from ..core.backend import Grid
+from ..errors import ArgumentError, TilekitError
+from .configs import Config
+from .space import Variant
+
+
+@dataclass(eq=False)
+class Trial:
+    config: Config
+    outcome: str = "timed"
+    """Or "failed", "dropped" or "disagrees"."""
+    reason: str = ""
+    samples: list[float] = field(default_factory=list, repr=False)
+
+    @property
+    def seconds(self) -> float | None:
+        return statistics.median(self.samples) if self.samples else None
+
+
+@dataclass(frozen=True)
+class TuningReport:
+    kernel: str
+    key: str
+    gpu: str
+    best: Config
+    trials: list[Trial]
+    """The winner first, then the others that were timed, fastest first."""
+    seconds: float
+
+    def __str__(self) -> str:
+        lines = [f"{self.kernel} on the {self.gpu} in {self.seconds:.1f} s, for {self.key}"]
+        for trial in self.trials:
+            result = f"{trial.seconds * 1e6:.1f} µs" if trial.seconds else trial.outcome
+            lines.append(
+                f"{result:>12}  {trial.config}  {trial.reason}".rstrip().partition("\n")[0]
+            )
+        return "\n".join(lines)
+
+
+@dataclass(eq=False)
+class Candidate:
+    variant: Variant
+    trial: Trial
+    grid: Grid = field(init=False)
+    arguments: Arguments = field(init=False)
+    cubin: Cubin = field(init=False)
+    faults: list[str] = field(default_factory=list)
+    read: set[str] = field(default_factory=set)
+    error: Exception | None = None
+
+    def set_aside(self, outcome: str, reason: str) -> None:
+        self.trial.outcome, self.trial.reason = outcome, reason
+
+
+def no_configuration_works(kernel: str, first: Variant, error: Exception | None) -> Exception:
+    if isinstance(error, ArgumentError):
+        return error
+    failure = TilekitError(f"No configuration of {kernel} works. {first.config} gave: {error}")
+    failure.__cause__ = error
+    return failure
