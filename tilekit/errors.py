@@ -1,8 +1,16 @@
 """tilekit's own errors. cuTile's compile errors pass through unchanged."""
 
-from tilekit_reference.errors import TilekitError
+from tilekit_reference.errors import (
+    DeadlockError,
+    InvalidKernelError,
+    KernelError,
+    TilekitError,
+)
 
-__all__ = ["ArgumentError", "CompilerError", "GpuError", "RecompileError", "TilekitError"]
+__all__ = [
+    "ArgumentError", "CompilerError", "DeadlockError", "GpuError", "InvalidKernelError",
+    "KernelError", "RecompileError", "TilekitError",
+]  # fmt: skip
 
 
 class ArgumentError(TilekitError, TypeError, ValueError):
