@@ -20,6 +20,9 @@ from .errors import ArgumentError
 if TYPE_CHECKING:
     from .inspection import Report
 
+watchers: list[Callable[[Launch, tuple[Any, ...]], None]] = []
+"""Each hears of a call, and of its value for each parameter, unless the warm path serves it."""
+
 
 class Kernel(Protocol):
     _family: Family
@@ -132,6 +135,8 @@ class Launcher:
         launch = self._request(arguments)
         if 0 in self._grid:
             return
+        for watcher in watchers if args else ():
+            watcher(launch, args or ())
         code = self._backend(arguments).launch(launch)
         for mark, written in write_marks(convention.outputs(arguments, code.written)):
             mark(written)

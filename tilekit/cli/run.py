@@ -12,11 +12,14 @@ from pathlib import Path
 from tilekit_reference.interpreter.group import PADDINGS
 from tilekit_reference.sanitizer import SanitizerError
 
+from ..compiler import tileiras
 from ..core import modes
 from ..emulation.patches import Patches
 from ..errors import ArgumentError, TilekitError
+from ..inspection.advice import Advice
 from ..testing.checked_run import CheckedRun, Settings, check_output
 from . import report, script
+from .advisor import Advisor
 
 
 def add_options(run: argparse.ArgumentParser) -> None:
@@ -27,6 +30,7 @@ def add_options(run: argparse.ArgumentParser) -> None:
     option("--sarif", type=Path, metavar="PATH", help="sanitize, and write the findings as SARIF")
     option("--report", type=Path, metavar="HTML", help="write a page about the launches")
     option("--padding", choices=PADDINGS, help="what undetermined padding reads as (huge)")
+    flag("--advise", help="compile each kernel, for sm_90 by default, and say what is slow")
     flag("--coverage", help="list the kernels launched, and their lines that never ran")
     flag("--compare", help="run on the GPU, and repeat its launches on the CPU, sanitized")
     option("--compare-mib", type=float, metavar="MIB", help="the largest launch to repeat (64)")
@@ -48,6 +52,11 @@ def check(options: argparse.Namespace) -> None:
         raise ArgumentError(f"The script {name} does not exist. Pass a Python file.")
     if options.report:
         check_output("--report", options.report, report.FORMAT)
+    if options.advise:
+        if options.compare:
+            raise ArgumentError("--advise runs on the CPU, and --compare on a GPU. Choose one.")
+        options.target = options.target or "sm_90"
+        tileiras.find().require(options.target)
     _checked_run(options)
 
 
@@ -63,13 +72,20 @@ def _checked_run(options: argparse.Namespace) -> CheckedRun:
 def run(options: argparse.Namespace) -> int:
     checked = _checked_run(options)
     outputs: list[Callable[[], None]] = [checked.save]
+    advice: dict[str, list[Advice]] = {}
     with Patches() as patches:
+        if options.advise:
+            (advisor := Advisor(options.target)).install(patches)
+            # A grid that is sized by the GPU must be judged at its real size.
+            checked.settings.multiprocessors = advisor.gpu and advisor.gpu.multiprocessors
+            advice = advisor.advice
+            outputs.append(advisor.conclude)
         checked.install(patches)
         if checked.settings.cpu:
             patches.enter_context(modes.backend("reference", options.target))
         if options.report:
             (page := report.Report(checked.log)).install(patches)
-            outputs.append(partial(page.save, options.report.absolute()))
+            outputs.append(partial(page.save, options.report.absolute(), advice))
         conclude = partial(_conclude, checked, outputs)
         return script.run(options.script, options.is_module, options.arguments, conclude)
 

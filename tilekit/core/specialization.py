@@ -111,6 +111,8 @@ class Family:
     ) -> None:
         """One that is not `listed` is in no manifest."""
         self.function, self.parameters = function, parameters
+        self.is_plain_cutile = False
+        """Whether it stands in for a kernel that was given to ct.launch."""
         self.ready: dict[CacheKey, Specialization] = {}
         self._known: dict[CacheKey, Specialization] = {}
         self._stand_ins: dict[tuple[CacheKey, Target], Specialization] = {}

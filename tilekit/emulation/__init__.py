@@ -12,10 +12,13 @@ _PRETENDED = "sm_100"
 
 
 @contextmanager
-def plain_cutile_on_cpu(target: str | None = None) -> Iterator[None]:
+def plain_cutile_on_cpu(
+    target: str | None = None, multiprocessors: int | None = None
+) -> Iterator[None]:
     """Everything that this changes is put back when the block ends."""
     with Patches() as patches:
         gpu = Gpu(*divmod(int((target or _PRETENDED).removeprefix("sm_")), 10))
+        gpu = gpu._replace(multiprocessors=multiprocessors or gpu.multiprocessors)
         timing.install(patches)
         cutile_on_cpu.install(patches, target, gpu)
         patches.after_import("torch", lambda torch: torch_on_cpu.install(patches, torch, gpu))

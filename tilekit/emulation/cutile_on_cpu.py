@@ -38,6 +38,7 @@ class PlainKernels:
             # Hints change no result, and each new one would run the front end again.
             names = inspect.signature(function).parameters
             self._wrapped[identity] = tile_kernel(kernel, do_not_specialize=names)
+            self._wrapped[identity]._family.is_plain_cutile = True
         return self._wrapped[identity][1 if grid == () else grid]._on(parse_stream(stream))
 
 

@@ -29,6 +29,8 @@ class Settings:
     """What the names of the options begin with."""
     cpu: bool = False
     target: str | None = None
+    multiprocessors: int | None = None
+    """What the pretended GPU claims to have."""
     sanitize: bool = False
     keep_going: bool = False
     orders: int = 0
@@ -88,7 +90,7 @@ class CheckedRun:
     def install(self, patches: Patches) -> None:
         settings = self.settings
         if settings.cpu:
-            patches.enter_context(plain_cutile_on_cpu(settings.target))
+            patches.enter_context(plain_cutile_on_cpu(settings.target, settings.multiprocessors))
         if settings.compare:
             self.comparison.install(patches)
         if settings.sanitize:

@@ -9,6 +9,7 @@ from tilekit_reference.sanitizer import Finding
 
 from ...core import modes
 from ...emulation.patches import Patches
+from ...inspection.advice import Advice
 from ...sanitizing import Log
 from ...support import storage
 from . import page
@@ -51,6 +52,6 @@ class Report:
                 survey.draw()
                 self._surveys.append(survey)
 
-    def save(self, path: Path) -> None:
-        storage.save(path, page.render(self._surveys, self._launches).encode(), FORMAT)
+    def save(self, path: Path, advice: dict[str, list[Advice]]) -> None:
+        storage.save(path, page.render(self._surveys, self._launches, advice).encode(), FORMAT)
         print(f"tilekit: wrote {path}", file=sys.stderr)

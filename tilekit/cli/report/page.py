@@ -7,6 +7,7 @@ import os
 from collections import defaultdict
 from html import escape
 
+from ...inspection.advice import Advice
 from . import pictures
 from .survey import Map, Survey
 
@@ -26,6 +27,7 @@ pre { background: #fff0ef; border-left: 4px solid #dc1e1e; padding: .6rem; white
 td, th { padding: 0 .5rem; text-align: right; white-space: pre; color: #57606a }
 td:last-child, th:last-child { text-align: left; width: 100%; color: inherit }
 th { background: #f6f8fa } .found { background: #ffd9d6 } mark { background: #dc1e1e; color: #fff }
+.advice { background: #fff8c5 } .advice td:last-child { white-space: normal }
 .maps { display: flex; flex-wrap: wrap; gap: 1.2rem } figure { margin: 0; max-width: 20rem }
 img { image-rendering: pixelated; border: 1px solid #8c959f; max-width: 100% }
 i { display: inline-block; width: .9em; height: .9em; border: 1px solid #8c959f; margin: 0 .2em }
@@ -33,7 +35,7 @@ i { display: inline-block; width: .9em; height: .9em; border: 1px solid #8c959f;
 _PICTURE_SIDE, _THINNEST = 300, 24
 
 
-def render(surveys: list[Survey], launches: int) -> str:
+def render(surveys: list[Survey], launches: int, advice: dict[str, list[Advice]]) -> str:
     findings = sum(len(survey.findings) for survey in surveys)
     summary = f"<p>{findings} finding(s). {len(surveys)} of {launches} launch(es) are shown.</p>"
     swatches = "".join(map(_swatch, pictures.BLOCKS))
@@ -42,7 +44,15 @@ def render(surveys: list[Survey], launches: int) -> str:
         f" {_swatch(pictures.OVERLAP)} written by several {_swatch(pictures.SHARED_READ)} read by"
         " several</p>"
     )
-    return "\n".join([_HEAD, summary, legend, *map(_launch, surveys), "</html>"])
+    return "\n".join(
+        [
+            _HEAD,
+            summary,
+            legend,
+            *(_launch(survey, advice.get(survey.kernel, [])) for survey in surveys),
+            "</html>",
+        ]
+    )
 
 
 def _relative(text: str) -> str:
@@ -54,13 +64,13 @@ def _swatch(colour: tuple[int, int, int]) -> str:
     return f'<i style="background: rgb{colour}"></i>'
 
 
-def _launch(survey: Survey) -> str:
+def _launch(survey: Survey, advice: list[Advice]) -> str:
     title = f"{escape(survey.kernel)} <small>launch {survey.number}, grid {survey.grid}</small>"
     return "\n".join(
         [
             f"<h2>{title}</h2>",
             *(f"<pre>{escape(_relative(str(finding)))}</pre>" for finding in survey.findings),
-            f'<div class="source">{_source(survey)}</div>',
+            f'<div class="source">{_source(survey, advice)}</div>',
             f'<div class="maps">{"".join(map(_figure, survey.maps))}</div>',
         ]
     )
@@ -71,7 +81,7 @@ def _size(count: int) -> str:
     return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB')[power]}" if count else ""
 
 
-def _source(survey: Survey) -> str:
+def _source(survey: Survey, advice: list[Advice]) -> str:
     kinds: dict[tuple[str, int], set[str]] = defaultdict(set)
     for finding in survey.findings:
         for frame in (*finding.location, *(finding.other_location or ())):
@@ -90,6 +100,11 @@ def _source(survey: Survey) -> str:
             marks = "".join(f" <mark> {kind} </mark>" for kind in found)
             style = ' class="found"' if found else ""
             rows.append(f"<tr{style}><td>{line}<td>{read}<td>{written}<td>{text}{marks}")
+            rows += [
+                f'<tr class="advice"><td><td><td><td><b>{item.kind}</b>: {escape(item.message)}'
+                for item in advice
+                if (item.file, item.line) == (file, line)
+            ]
     return f"<table>{''.join(rows)}</table>"
 
 
