@@ -87,8 +87,8 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "debug":
-        return import_module(".debug", __name__)
+    if name in ("debug", "moe", "testing"):
+        return import_module(f".{name}", __name__)
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f".{_LAZY[name]}", __name__), name)

@@ -10,8 +10,7 @@ from typing import Any, overload
 
 import cuda.tile as ct
 
-from .arrays import Stream, parse_stream
-from .arrays.torch_tensors import TRACER, is_tracing, untraced
+from .arrays import TRACER, Stream, is_tracing, parse_stream, untraced
 from .backends.cuda.shortcuts import Shortcuts
 from .compiler import frontend
 from .core import modes

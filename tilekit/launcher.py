@@ -7,8 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from . import backends
-from .arrays import Stream, Watch, write_marks
-from .arrays.torch_tensors import TRACER, is_tracing, untraced
+from .arrays import TRACER, Stream, Watch, is_tracing, untraced, write_marks
 from .backends.cuda.shortcuts import MISSES, Shortcuts
 from .core import convention, modes
 from .core.arguments import Arguments
@@ -105,8 +104,10 @@ class Launcher:
                 raise view.stale_copy("`bind`")
 
         def general() -> None:
+            if TRACER in sys.modules and is_tracing():
+                return untraced(general)()
             watch.check()
-            self._launch(arguments)
+            return self._launch(arguments)
 
         return general if 0 in self._grid else self._backend(arguments).bind(launch) or general
 

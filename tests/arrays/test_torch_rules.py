@@ -103,6 +103,17 @@ def test_a_bare_launch_under_torch_compile(add, ones):
         torch.compile(model, backend="aot_eager", fullgraph=True)(ones())
 
 
+def test_a_bound_launch_under_torch_compile(add, ones):
+    def model(x):
+        a.copy_(x * 2)
+        bound()
+        return out + 1
+
+    a, out = ones(), ones()
+    bound = add[1].bind(a, ones(), out)
+    assert (torch.compile(model, backend="aot_eager")(ones()) == 4).all()
+
+
 def test_no_parameter_name_collides_with_generated_code(ones):
     @tile_kernel
     def named(a0, handle_, handle, grid_, grid=4, *, type=5, args=6):

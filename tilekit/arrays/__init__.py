@@ -4,9 +4,25 @@ from .holding import Watch, write_marks
 from .libraries import describe, require
 from .spec import ArraySpec
 from .streams import parse_stream
+from .torch_tensors import TRACER, is_tracing, untraced
 from .view import HOST, NOWHERE, Library, Stream, View, contiguous, overlapping, place_name
 
 __all__ = [
-    "HOST", "NOWHERE", "ArraySpec", "Library", "Stream", "View", "Watch", "contiguous",
-    "describe", "overlapping", "parse_stream", "place_name", "require", "write_marks",
+    "HOST",
+    "NOWHERE",
+    "TRACER",
+    "ArraySpec",
+    "Library",
+    "Stream",
+    "View",
+    "Watch",
+    "contiguous",
+    "describe",
+    "is_tracing",
+    "overlapping",
+    "parse_stream",
+    "place_name",
+    "require",
+    "untraced",
+    "write_marks",
 ]  # fmt: skip

@@ -10,8 +10,7 @@ import cuda.tile as ct
 from tilekit_reference.errors import InvalidKernelError
 
 from .. import backends, driver
-from ..arrays import NOWHERE
-from ..arrays.torch_tensors import TRACER, is_tracing, untraced
+from ..arrays import NOWHERE, TRACER, is_tracing, untraced
 from ..backends.cuda import streams
 from ..backends.cuda.backend import CudaBackend
 from ..backends.cuda.cubins import Cubin

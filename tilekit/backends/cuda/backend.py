@@ -1,11 +1,12 @@
 """Compiles for, loads on and launches on the GPU."""
 
+import sys
 from collections.abc import Callable
 from functools import cached_property, partial
 from operator import call
 
 from ... import driver
-from ...arrays import HOST, Watch, write_marks
+from ...arrays import HOST, TRACER, Watch, is_tracing, untraced, write_marks
 from ...core import convention, modes
 from ...core.arguments import Arguments, ArrayList
 from ...core.backend import Backend, Launch
@@ -92,6 +93,9 @@ class CudaBackend(Backend):
         by_stream: dict[int, Packed] = {}
 
         def bound() -> None:
+            if TRACER in sys.modules and is_tracing():
+                untraced(bound)()
+                return
             if [*map(call, probes)] != addresses:
                 watch.check()
             for mark, written in marks:
