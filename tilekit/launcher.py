@@ -1,5 +1,6 @@
 """What `kernel[grid]` gives: the calls that launch, warm, bind and inspect."""
 
+import functools
 import operator
 import sys
 from abc import ABC, abstractmethod
@@ -102,13 +103,7 @@ class Launcher:
         for view in arguments.views:
             if view.is_copy:
                 raise view.stale_copy("`bind`")
-
-        def general() -> None:
-            if TRACER in sys.modules and is_tracing():
-                return untraced(general)()
-            watch.check()
-            return self._launch(arguments)
-
+        general = functools.partial(self._launch_again, arguments, watch)
         return general if 0 in self._grid else self._backend(arguments).bind(launch) or general
 
     def inspect(self, /, *args: Any, **kwargs: Any) -> "Report":
@@ -143,6 +138,12 @@ class Launcher:
             mark(written)
         if args and self._shortcuts:
             self._shortcuts.learn(args, launch, code)
+
+    def _launch_again(self, arguments: Arguments, watch: Watch) -> None:
+        if TRACER in sys.modules and is_tracing():
+            return untraced(self._launch_again)(arguments, watch)
+        watch.check()
+        return self._launch(arguments)
 
     def _backend(self, arguments: Arguments) -> Backend:
         backend = backends.resolve(arguments.device, self._stream)

@@ -287,6 +287,7 @@ def test_a_cold_launch_under_capture_is_refused():
 
 def test_warmup_launches_and_allocates_nothing():
     add, (a, b, out) = new_add(), tensors()
+    gc.collect()  # earlier tests' tensors
     allocated = torch.cuda.memory_allocated()
     add[2].warmup(a, b, out)
     assert torch.cuda.memory_allocated() == allocated and not out.any()

@@ -92,10 +92,7 @@ class CudaBackend(Backend):
         probes, addresses = watch.probes, watch.addresses
         by_stream: dict[int, Packed] = {}
 
-        def bound() -> None:
-            if TRACER in sys.modules and is_tracing():
-                untraced(bound)()
-                return
+        def submit() -> None:
             if [*map(call, probes)] != addresses:
                 watch.check()
             for mark, written in marks:
@@ -109,7 +106,7 @@ class CudaBackend(Backend):
             if packed.try_launch():
                 packed.launch()
 
-        return bound
+        return lambda: (untraced(submit) if TRACER in sys.modules and is_tracing() else submit)()
 
     def _is_at_hand(self) -> bool:
         return driver.has_device() and driver.device(self.device).architecture == self.architecture
