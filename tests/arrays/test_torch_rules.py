@@ -103,6 +103,7 @@ def test_a_bare_launch_under_torch_compile(add, ones):
         torch.compile(model, backend="aot_eager", fullgraph=True)(ones())
 
 
+@pytest.mark.filterwarnings("error:Dynamo detected")
 def test_a_bound_launch_under_torch_compile(add, ones):
     def model(x):
         a.copy_(x * 2)

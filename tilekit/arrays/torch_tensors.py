@@ -114,8 +114,15 @@ def is_traced(array: Any) -> bool:
 
 
 def is_tracing() -> bool:
-    """Whether torch.compile is reading the caller's code. Ask only once TRACER is imported."""
-    return sys.modules["torch"].compiler.is_dynamo_compiling()
+    """Whether torch.compile reads the caller's code, or would read what it calls.
+
+    It skips a frame that holds no tensor, and not that frame's callees. Ask only once TRACER is
+    imported.
+    """
+    torch = sys.modules["torch"]
+    return torch.compiler.is_dynamo_compiling() or bool(
+        torch._C._dynamo.eval_frame.get_eval_frame_callback()
+    )
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
