@@ -1,8 +1,10 @@
 """autotune beside ct.tune, advice beside measured times, and the tuned examples beside torch."""
 
+import contextlib
 import json
 import multiprocessing
 import os
+import signal
 import statistics
 import sys
 import tempfile
@@ -17,6 +19,8 @@ from triton.testing import do_bench
 import tilekit
 from tuning_spaces import WORKLOADS, attention, matmul
 
+PATIENCE = 70
+
 
 def randn(shape, dtype):
     return torch.randn(shape, device="cuda", dtype=getattr(torch, dtype))
@@ -28,20 +32,25 @@ def split(workload, config):
 
 
 def exhaustive_search_seconds(name):
+    """It is stopped after PATIENCE seconds."""
     workload = WORKLOADS[name]
     values, kernel = workload.arguments(randn), ct.kernel(workload.kernel.__wrapped__)
     torch.cuda.synchronize()
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.alarm(PATIENCE)
     start = time.perf_counter()
-    ct.tune.exhaustive_search(
-        workload.configs,
-        torch.cuda.current_stream(),
-        lambda config: workload.grid(values | dict(config)),
-        kernel,
-        lambda config: (*values.values(), *split(workload, config)[0].values()),
-        lambda config: split(workload, config)[1],
-        quiet=True,
-    )
-    return time.perf_counter() - start
+    with contextlib.suppress(KeyboardInterrupt):
+        ct.tune.exhaustive_search(
+            workload.configs,
+            torch.cuda.current_stream(),
+            lambda config: workload.grid(values | dict(config)),
+            kernel,
+            lambda config: (*values.values(), *split(workload, config)[0].values()),
+            lambda config: split(workload, config)[1],
+            quiet=True,
+        )
+    signal.alarm(0)
+    return min(time.perf_counter() - start, PATIENCE)
 
 
 def tune_and_measure(workload):
@@ -49,13 +58,18 @@ def tune_and_measure(workload):
     values = workload.arguments(randn)
     with tempfile.TemporaryDirectory() as cache:
         tilekit.jit_cache.enable(cache)  # empty, and spares the measurement a second compile
-        report = tilekit.autotune(workload.configs)(workload.kernel)[workload.grid].tune(**values)
+        tuned = tilekit.autotune(workload.configs)(workload.kernel)
+        report = tuned[workload.grid].tune(**values)
+        specs = workload.arguments(tilekit.ArraySpec)
+        with tilekit.backend("cuda"):  # the search never compiled some of them
+            tilekit.warmup_many(
+                [(tuned.with_config(c)[workload.grid], (), specs) for c in workload.configs]
+            )
         measured, launches = {}, {}
         for trial in (trial for trial in report.trials if trial.outcome != "failed"):
             constants, options = split(workload, trial.config)
             launcher = workload.kernel.replace_hints(**options)[workload.grid]
             launches[trial.config] = launcher.bind(**values, **constants)
-            specs = workload.arguments(tilekit.ArraySpec)
             kinds = sorted(
                 {advice.kind for advice in launcher.inspect(**specs, **constants).advice}
             )
@@ -120,7 +134,9 @@ def main():
         for name, theirs in zip(
             WORKLOADS, pool.map(exhaustive_search_seconds, WORKLOADS), strict=True
         ):
-            print(f"{name:10} exhaustive_search {theirs:.1f} s, ratio {walls[name] / theirs:.2f}")
+            stopped = " (stopped)" * (theirs == PATIENCE)
+            ratio = walls[name] / theirs
+            print(f"{name:10} exhaustive_search {theirs:.1f} s{stopped}, ratio {ratio:.2f}")
 
 
 if __name__ == "__main__":

@@ -57,6 +57,10 @@ def test_a_spill_is_dropped_unless_nothing_else_is_left():
 
     a, b = torch.randn(2, 512, 512, device="cuda").bfloat16()
     assert outcomes(64, 128) == ["timed", "timed", "dropped"] and outcomes() == ["timed"]
+    for tiles, expected in (([1 << 16, 64], ["timed", "dropped"]), ([1 << 16], ["timed"])):
+        assert [
+            trial.outcome for trial in new_bump(*tiles)[grid].tune(zeros(), 1).trials
+        ] == expected
 
 
 def test_a_compile_that_hangs_is_skipped(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ from ..compiler.remarks import Remark
 from ..compiler.resources import Resources
 from ..core import convention
 from ..core.arguments import ALIGNMENT, Arguments
-from ..core.keys import ArrayKey
+from ..core.keys import ArrayKey, CacheKey
 from .gpus import MULTIPROCESSORS, Gpu
 
 SPILL_BYTES = 256
@@ -23,6 +23,7 @@ SPILL_BYTES = 256
 _SMALLEST_FOR_TMA, _SMALLEST_WORK = 256, 1 << 18
 _FEWEST_BYTES_IN_FLIGHT = 8 << 10
 _THREADS_WITH_EIGHT_WORKERS = 384
+_REGISTER_BYTES = 256 << 10
 _SMALLEST_STREAM = 8 << 20
 _FEWEST_USES, _MOST_REREADS = 32, 8
 _PRODUCTS = ("mmaf", "mmai", "mmaf_scaled")
@@ -41,7 +42,7 @@ class Advice(NamedTuple):
 
 
 class Compiled(NamedTuple):
-    function: Function
+    flow: Flow
     resources: Resources
     remarks: list[Remark]
     architecture: str
@@ -51,7 +52,7 @@ class Compiled(NamedTuple):
 
     @property
     def ops(self) -> list[Op]:
-        return [op for op in self.function.body.walk() if op.location]
+        return [op for op in self.flow.function.body.walk() if op.location]
 
     @property
     def is_large(self) -> bool:
@@ -68,9 +69,27 @@ def advise(compiled: Compiled) -> list[Advice]:
     return sorted({advice for rule in rules for advice in rule(compiled)}, key=lambda a: a[1:])
 
 
-def condemns(advice: Advice) -> bool:
-    """Whether a configuration with it is never worth timing beside one without."""
-    return advice.kind in ("spill", "no-tensor-core")
+def overflows_registers(function: Function, key: CacheKey, architecture: str) -> bool:
+    """Whether one tile alone fills a multiprocessor's registers, which needs no compile to see."""
+    tiles = (_bytes(value.type) for op in function.body.walk() for value in op.results)
+    room = _REGISTER_BYTES * (2 if MULTIPROCESSORS[architecture].has_tensor_memory else 1)
+    return max(tiles, default=0) >= room * _cluster(key, architecture)
+
+
+def faults(resources: Resources, remarks: list[Remark]) -> frozenset[str]:
+    """The kinds of advice that make code not worth timing beside code without them."""
+    found = {
+        "spill": resources.stack_bytes >= SPILL_BYTES,
+        "no-tensor-core": any(remark.detail == "FMA" for remark in remarks),
+    }
+    return frozenset(kind for kind, holds in found.items() if holds)
+
+
+def _cluster(key: CacheKey, architecture: str) -> int:
+    blocks = key.options.get("num_ctas")
+    return (
+        blocks.get(architecture, blocks.get("default")) if isinstance(blocks, dict) else blocks
+    ) or 1
 
 
 def _about(frame: Frame | Remark, kind: str, message: str) -> Advice:
@@ -78,7 +97,7 @@ def _about(frame: Frame | Remark, kind: str, message: str) -> Advice:
 
 
 def _bytes(type: Any) -> int:
-    return type.size * type.element.bits // 8 if isinstance(type, Tile) else 0
+    return type.nbytes if isinstance(type, Tile) else 0
 
 
 def _moved(access: Op) -> Tile:
@@ -86,12 +105,14 @@ def _moved(access: Op) -> Tile:
 
 
 def _spill(compiled: Compiled) -> Iterator[Advice]:
-    if (stack := compiled.resources.stack_bytes) < SPILL_BYTES:
+    stack, key = compiled.resources.stack_bytes, compiled.arguments.key
+    is_oversized = overflows_registers(compiled.flow.function, key, compiled.architecture)
+    if stack < (1 if is_oversized else SPILL_BYTES):
         return
     made = [op for op in compiled.ops if op.results]
     # The compiler does not say what spilled. The largest tile is the first to shrink.
     op = max(made, key=lambda op: (op.name in _PRODUCTS, _bytes(op.type), op.name in LOADS))
-    options, cures = compiled.arguments.key.options, ["use smaller tiles"]
+    options, cures = key.options, ["use smaller tiles"]
     if options.get("occupancy", 1) != 1:
         cures.insert(0, "lower `occupancy`")
     if compiled.resources.threads < _THREADS_WITH_EIGHT_WORKERS and options.get(
@@ -136,9 +157,7 @@ def _no_tma(compiled: Compiled) -> Iterator[Advice]:
         for op in compiled.at(remark, ACCESSES):
             if "view" not in op.roles or _bytes(_moved(op)) < _SMALLEST_FOR_TMA:
                 continue
-            views = convention.arrays_at(
-                compiled.arguments, parameters_behind(compiled.function, [op])
-            )
+            views = convention.arrays_at(compiled.arguments, parameters_behind(compiled.flow, [op]))
             keys = [leaves.get(view.name) or leaves[view.name.rpartition("[")[0]] for view in views]
             cause = next(filter(None, map(_misalignment, views, keys)), None)
             if cause is None and "not 16-byte aligned" in remark.detail:
@@ -166,8 +185,8 @@ def _no_tensor_core(compiled: Compiled) -> Iterator[Advice]:
 
 def _traffic(compiled: Compiled, loop: Op, load: Op) -> tuple[int, int]:
     """The bytes that a load in a loop asks for if the loop walks its array, and the array's own."""
-    views = convention.arrays_at(compiled.arguments, parameters_behind(compiled.function, [load]))
-    (view,), flow = load.named("view"), Flow(compiled.function)
+    views = convention.arrays_at(compiled.arguments, parameters_behind(compiled.flow, [load]))
+    (view,), flow = load.named("view"), compiled.flow
     if len(views) != 1 or len(views[0].shape) != len(view.type.tile):
         return 0, 0
     walked = (loop.regions[0].arguments[0] in flow.influences([i]) for i in load.named("index"))
@@ -216,9 +235,7 @@ def _little_in_flight(compiled: Compiled) -> Iterator[Advice]:
 
 
 def _idle_grid(compiled: Compiled) -> Iterator[Advice]:
-    clusters = compiled.arguments.key.options.get("num_ctas") or 1
-    if isinstance(clusters, dict):
-        clusters = clusters.get(compiled.architecture, clusters.get("default")) or 1
+    clusters = _cluster(compiled.arguments.key, compiled.architecture)
     gpu, blocks = compiled.gpu, math.prod(compiled.grid)
     if gpu and compiled.is_large and 0 < blocks * clusters < gpu.multiprocessors / 2:
         ids = [op for op in compiled.ops if op.name == "get_tile_block_id"]

@@ -17,6 +17,10 @@ class Multiprocessor(NamedTuple):
     """For each clock, with 16-bit inputs."""
     float32_flops: int = 256
 
+    @property
+    def has_tensor_memory(self) -> bool:
+        return self.tensor_flops >= _BLACKWELL.tensor_flops
+
     def blocks_that_fit(self, kernel: Resources) -> int:
         warps = -(-kernel.threads // _WARP)
         per_warp = -(-max(kernel.registers, 1) // _REGISTER_GRAIN) * _REGISTER_GRAIN * _WARP

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 from tilekit_reference.ir.bytecode import decode
+from tilekit_reference.ir.flow import Flow
 
 from .. import driver
 from ..arrays import NOWHERE, Stream
@@ -95,9 +96,13 @@ def inspect(family: Family, grid: Grid, arguments: Arguments, stream: Stream | N
     return report
 
 
-def compile_aside(family: Family, key: CacheKey, architecture: str) -> Cubin:
+def compile_aside(
+    family: Family, key: CacheKey, architecture: str, bytecode: bytes | None = None
+) -> Cubin:
     """Code that does not count as warm, so that no manifest names it."""
-    compile = partial(cubins.compile, architecture=architecture, with_remarks=True)
+    compile = partial(
+        cubins.compile, architecture=architecture, with_remarks=True, bytecode=bytecode
+    )
     return Specialization(family, key).compiled(compile)
 
 
@@ -107,6 +112,8 @@ def examine(
     assert cubin.bytecode and cubin.remarks is not None
     bytecode, used = cubin.bytecode(), resources.read(cubin.image)
     remarks = [Remark(*fields) for fields in cubin.remarks]
-    advice = advise(Compiled(decode(bytecode), used, remarks, architecture, arguments, grid, gpu))
+    advice = advise(
+        Compiled(Flow(decode(bytecode)), used, remarks, architecture, arguments, grid, gpu)
+    )
     blocks = gpus.MULTIPROCESSORS[architecture].blocks_that_fit(used)
     return Report(cubin.key, architecture, *used, blocks, advice, bytecode, cubin.image)

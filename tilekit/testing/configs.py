@@ -8,7 +8,7 @@ import numpy as np
 
 from tilekit_reference.errors import InvalidKernelError
 from tilekit_reference.ir.bytecode import decode
-from tilekit_reference.ir.effects import read_parameters, written_parameters
+from tilekit_reference.ir.effects import Effects
 
 from ..arrays import HOST, View, overlapping
 from ..backends.cuda import staging
@@ -61,11 +61,9 @@ def assert_configs_agree(
         except (ct.TileError, InvalidKernelError) as error:
             errors.append(error)
             continue
-        function = decode(family.get(arguments.key).export())
-        written |= {
-            view.name for view in convention.outputs(arguments, written_parameters(function))
-        }
-        read |= {view.name for view in convention.arrays_at(arguments, read_parameters(function))}
+        effects = Effects.of(decode(family.get(arguments.key).export()))
+        written |= {view.name for view in convention.outputs(arguments, effects.written)}
+        read |= {view.name for view in convention.arrays_at(arguments, effects.read)}
         runs.append((variant.config, launcher, arguments))
     if not runs:
         raise no_configuration_works(space.binder.kernel, variants[0], errors[0])

@@ -7,10 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from tilekit_reference.ir.bytecode import decode
-from tilekit_reference.ir.effects import read_parameters
-
 from .. import backends
+from ..backends.cuda import cubins
 from ..backends.cuda.backend import CudaBackend
 from ..core import convention
 from ..errors import GpuError
@@ -71,7 +69,7 @@ def benchmark(launcher: Any, /, *args: Any, **kwargs: Any) -> Timing:
     backend.check_grid(launch.grid)
     cubin = backend.cubin(launch, 0)
     bytecode = launch.family.get(cubin.key).export()
-    read = convention.arrays_at(arguments, read_parameters(decode(bytecode)))
+    read = convention.arrays_at(arguments, cubins.analyse(bytecode)[1].read)
     with Bench(arguments.views, backend.device, launch.stream) as bench:
         written = convention.outputs(arguments, cubin.written)
         bench.protect([view.name for view in written], [view.name for view in read])

@@ -5,23 +5,22 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from tilekit_reference.ir.bytecode import decode
-from tilekit_reference.ir.effects import read_parameters
-
 from .. import driver
-from ..arrays import Stream
+from ..arrays import ArraySpec, Stream, View, require
 from ..backends.cuda.backend import CudaBackend
-from ..backends.cuda.cubins import Cubin
-from ..compiler import tileiras
+from ..backends.cuda.cubins import Cubin, analyse
+from ..compiler import resources, tileiras
+from ..compiler.remarks import Remark
 from ..core import convention
 from ..core.keys import CacheKey
-from ..core.specialization import Family
+from ..core.specialization import Family, Specialization
 from ..errors import ArgumentError, GpuError
-from ..inspection.advice import condemns
-from ..inspection.report import compile_aside, examine
+from ..inspection.advice import faults, overflows_registers
+from ..inspection.report import compile_aside
 from ..launcher import Resolved
 from ..support import caller, parallel
 from ..support.progress import Progress
+from . import comparison
 from .bench import Bench
 from .comparison import Tolerance
 from .poll import Poll
@@ -57,7 +56,7 @@ class Search:
         started, name = time.perf_counter(), self.family.parameters.kernel
         everyone = [Candidate(variant, Trial(variant.config)) for variant in variants]
         self._compile(everyone, resolve)
-        compiled = [candidate for candidate in everyone if not candidate.error]
+        compiled = [candidate for candidate in everyone if candidate.trial.outcome == "timed"]
         try:
             winner = self._choose(compiled) if compiled else None
         finally:
@@ -83,15 +82,41 @@ class Search:
     def _compile(self, candidates: list[Candidate], resolve: Callable[[Variant], Resolved]) -> None:
         architecture = self.backend.architecture
 
-        def prepare(candidate: Candidate) -> None:
+        def prepare(candidate: Candidate, is_last_resort: bool) -> None:
             tileiras.default_timeout.set(_COMPILE_SECONDS)
-            arguments, key = candidate.arguments, (candidate.arguments.key, architecture)
-            cubin = self.compiled.get(key) or compile_aside(self.family, *key)
-            self.compiled[key], candidate.cubin = cubin, _fresh(cubin)
-            report = examine(cubin, architecture, candidate.grid, arguments, None)
-            candidate.faults = [advice.kind for advice in report.advice if condemns(advice)]
-            read = read_parameters(decode(report.bytecode))
-            candidate.read = {view.name for view in convention.arrays_at(arguments, read)}
+            arguments, key = candidate.arguments, candidate.arguments.key
+            if (cubin := self.compiled.get((key, architecture))) is None:
+                bytecode = Specialization(self.family, key).export(architecture=architecture)
+                # Such code spills, and takes many times as long to compile as the rest.
+                if not is_last_resort and overflows_registers(
+                    analyse(bytecode)[0], key, architecture
+                ):
+                    candidate.set_aside("dropped", "a tile is larger than the registers")
+                    return
+                cubin = compile_aside(self.family, key, architecture, bytecode)
+            assert cubin.bytecode and cubin.remarks is not None
+            self.compiled[key, architecture], candidate.cubin = cubin, _fresh(cubin)
+            remarks = [Remark(*fields) for fields in cubin.remarks]
+            candidate.faults = faults(resources.read(cubin.image), remarks)
+            read = convention.arrays_at(arguments, analyse(cubin.bytecode())[1].read)
+            candidate.read, candidate.trial.outcome, candidate.trial.reason = (
+                {v.name for v in read},
+                "timed",
+                "",
+            )
+            for view in convention.arrays_at(arguments, cubin.written):
+                if view.span and view.dtype not in compared:  # ready by the time it is needed
+                    compared.add(view.dtype)
+                    _compile_comparison(view, self.backend)
+
+        def attempt_all(outcome: str) -> None:
+            step = partial(prepare, is_last_resort=outcome == "dropped")
+            jobs = [
+                partial(_attempt, step, c, Exception)
+                for c in candidates
+                if c.trial.outcome == outcome
+            ]
+            parallel.run(jobs, f"compiling {self.family.parameters.kernel}", "configurations")
 
         def describe(candidate: Candidate) -> None:
             launcher, args, kwargs = resolve(candidate.variant)
@@ -101,8 +126,10 @@ class Search:
         # Arrays are described in the caller's thread, which has their context and current stream.
         for candidate in candidates:
             _attempt(describe, candidate, ArgumentError)
-        jobs = [partial(_attempt, prepare, c, Exception) for c in candidates if not c.error]
-        parallel.run(jobs, f"compiling {self.family.parameters.kernel}", "configurations")
+        compared: set[str] = set()
+        attempt_all("timed")
+        if not any(c.trial.outcome == "timed" and not c.faults for c in candidates):
+            attempt_all("dropped")
 
     def _choose(self, candidates: list[Candidate]) -> Candidate | None:
         written = {
@@ -120,10 +147,10 @@ class Search:
                 bench.run(launches[candidate])
 
             # A condemned configuration runs only where too few others can check each other.
-            for candidate in sorted(candidates, key=lambda candidate: len(set(candidate.faults))):
+            for candidate in sorted(candidates, key=lambda candidate: len(candidate.faults)):
                 voters = [voter for camp in poll.camps for voter in camp]
                 if len(voters) >= _FEWEST_VOTERS and _is_worse(candidate, poll.majority()):
-                    candidate.set_aside("dropped", ", ".join(dict.fromkeys(candidate.faults)))
+                    candidate.set_aside("dropped", ", ".join(sorted(candidate.faults)))
                 elif _attempt(vote, candidate, GpuError):
                     poll.count(candidate)
             if not poll.camps:
@@ -131,8 +158,15 @@ class Search:
             agreed = poll.settle()
             for candidate in agreed:
                 if _is_worse(candidate, agreed):
-                    candidate.set_aside("dropped", ", ".join(dict.fromkeys(candidate.faults)))
+                    candidate.set_aside("dropped", ", ".join(sorted(candidate.faults)))
             return _race(bench, {c: launches[c] for c in agreed if c.trial.outcome == "timed"})
+
+
+def _compile_comparison(view: View, backend: CudaBackend) -> None:
+    spec = require("ours", ArraySpec((1,), view.dtype))
+    _, args = comparison.call(spec, spec, ArraySpec((1,), "int32"), Tolerance())
+    key = comparison.count_differences[1].key(*args)
+    comparison.count_differences._family.get(key).build(backend.target, backend.compile)
 
 
 def _fresh(cubin: Cubin) -> Cubin:
@@ -141,7 +175,7 @@ def _fresh(cubin: Cubin) -> Cubin:
 
 
 def _is_worse(candidate: Candidate, others: list[Candidate]) -> bool:
-    return any(set(other.faults) < set(candidate.faults) for other in others)
+    return any(other.faults < candidate.faults for other in others)
 
 
 def _attempt(

@@ -51,7 +51,7 @@ class Candidate:
     grid: Grid = field(init=False)
     arguments: Arguments = field(init=False)
     cubin: Cubin = field(init=False)
-    faults: list[str] = field(default_factory=list)
+    faults: frozenset[str] = frozenset()
     read: set[str] = field(default_factory=set)
     error: Exception | None = None
 

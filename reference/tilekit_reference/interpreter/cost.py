@@ -11,6 +11,7 @@ from ..ir import Op, Tile
 from ..ir.bytecode import decode
 from ..ir.effects import parameters_behind
 from ..ir.elements import Array
+from ..ir.flow import Flow
 from ..ir.kinds import ACCESSES, LOADS, STORES
 from .group import Group, Launch
 from .memory.space import Buffer
@@ -67,7 +68,7 @@ class Meter(Program, Observer):
         loads = [
             op for op in whole.body.walk() if op.name in ACCESSES and op.span.start in deciding
         ]
-        if loads and (self._may_alias or parameters_behind(whole, loads) & self.written):
+        if loads and (self._may_alias or parameters_behind(Flow(whole), loads) & self.written):
             return plan  # what it stores may decide what it does
         for code in plan.code:
             for position, step in enumerate(code.steps):

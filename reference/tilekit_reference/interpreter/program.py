@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import BytecodeError
 from ..ir.bytecode import decode
-from ..ir.effects import written_parameters
+from ..ir.effects import Effects
 from ..ir.verify import verify
 from .group import Launch
 from .memory.space import Buffer, Table
@@ -34,8 +34,8 @@ class Program:
         self.name = name or function.name
         try:
             verify(function)
-            self.written = written_parameters(function)
-            """Positions of the pointer parameters that may be written."""
+            self.written, self.read = Effects.of(function)
+            """Positions of the pointer parameters that may be written, and read."""
             self._plan = Plan(function, observed=False)
         except (LookupError, ValueError, TypeError, AttributeError, AssertionError) as error:
             message = f"The bytecode is damaged: its ops do not fit together ({error!r})."

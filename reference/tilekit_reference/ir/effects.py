@@ -1,25 +1,28 @@
 """What a kernel may do to its arguments."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from .flow import Flow
 from .kinds import ATOMICS, LOADS, WRITES
 from .nodes import Function, Op, TensorView, Tile, TileView, Value
 
 
-def written_parameters(function: Function) -> frozenset[int]:
-    """Positions of the pointers that some store or atomic may write through."""
-    return parameters_behind(function, [op for op in function.body.walk() if op.name in WRITES])
+class Effects(NamedTuple):
+    written: frozenset[int]
+    """Positions of the pointer parameters that some store or atomic may write through."""
+    read: frozenset[int]
+    """Those whose old values some load or atomic may see."""
+
+    @classmethod
+    def of(cls, function: Function) -> "Effects":
+        flow, ops = Flow(function), list(function.body.walk())
+        kinds = ([op for op in ops if op.name in names] for names in (WRITES, LOADS + ATOMICS))
+        return cls(*(parameters_behind(flow, accesses) for accesses in kinds))
 
 
-def read_parameters(function: Function) -> frozenset[int]:
-    """Positions of the pointers whose old values some load or atomic may see."""
-    reads = [op for op in function.body.walk() if op.name in LOADS + ATOMICS]
-    return parameters_behind(function, reads)
-
-
-def parameters_behind(function: Function, accesses: Iterable[Op]) -> frozenset[int]:
-    flow, pending = Flow(function), list(map(_target, accesses))
+def parameters_behind(flow: Flow, accesses: Iterable[Op]) -> frozenset[int]:
+    pending = list(map(_target, accesses))
     reached: set[Value] = set()
     while pending:
         if (value := pending.pop()) in reached:
@@ -30,7 +33,7 @@ def parameters_behind(function: Function, accesses: Iterable[Op]) -> frozenset[i
             pending += [_target(v.op) for v in row if v.op and v.op.name in LOADS]
         else:
             pending += filter(_addresses_memory, flow.sources(value))
-    return frozenset(i for i, value in enumerate(function.body.arguments) if value in reached)
+    return frozenset(i for i, value in enumerate(flow.function.body.arguments) if value in reached)
 
 
 def _target(access: Op) -> Value:

@@ -40,6 +40,10 @@ class Tile:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.element.bits // 8
+
     def __str__(self) -> str:
         return f"tile<{'x'.join(map(str, (*self.shape, self.element)))}>"
 

@@ -1,7 +1,8 @@
 """A specialization compiled for one architecture, and loaded on its devices."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 from tilekit_reference import VERSION
 from tilekit_reference.errors import InvalidKernelError
@@ -12,6 +13,10 @@ from ...core.keys import CacheKey
 from ...core.signature import symbol
 from ...core.specialization import Specialization
 from ...errors import CompilerError
+
+if TYPE_CHECKING:
+    from tilekit_reference.ir import Function
+    from tilekit_reference.ir.effects import Effects
 
 
 class Cubin:
@@ -43,11 +48,16 @@ class Cubin:
         return self._handles[device]
 
 
-def written_by(bytecode: bytes) -> frozenset[int]:
-    with frontend.exclusive:  # imported late, since the cache and bundles carry the answer
+@lru_cache(64)
+def analyse(bytecode: bytes) -> tuple["Function", "Effects"]:
+    with frontend.exclusive:  # imported late, since the cache and bundles say what is written
         from tilekit_reference.ir.bytecode import decode
-        from tilekit_reference.ir.effects import written_parameters
-    return written_parameters(decode(bytecode))
+        from tilekit_reference.ir.effects import Effects
+    return (function := decode(bytecode)), Effects.of(function)
+
+
+def written_by(bytecode: bytes) -> frozenset[int]:
+    return analyse(bytecode)[1].written
 
 
 def compile(
@@ -55,11 +65,14 @@ def compile(
     architecture: str,
     with_lines: bool = True,
     with_remarks: bool = False,
+    bytecode: bytes | None = None,
 ) -> Cubin:
-    """Without lines, the cubin holds no path of this machine."""
+    """Without lines, the cubin holds no path of this machine. `bytecode` spares an export."""
     compiler, key = tileiras.find(), specialization.key
     compiler.require(architecture)
-    bytecode = specialization.export(compiler.bytecode_version, architecture, with_lines)
+    version = compiler.bytecode_version
+    if bytecode is None or version != VERSION:
+        bytecode = specialization.export(version, architecture, with_lines)
     level = frontend.opt_level(key._options, architecture)
     facts = {
         "kernel": key.kernel,
@@ -93,11 +106,10 @@ def compile(
 
 
 def _blame(compiler: tileiras.Compiler, architecture: str, bytecode: bytes) -> str:
-    from tilekit_reference.ir.bytecode import decode
     from tilekit_reference.ir.verify import verify
 
     try:
-        verify(decode(bytecode))
+        verify(analyse(bytecode)[0])
     except InvalidKernelError as error:
         return f"The kernel is at fault. {error}"
     try:
