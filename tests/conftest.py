@@ -28,6 +28,7 @@ def nothing_stored():
     yield
     tilekit.jit_cache.disable()
     choices._known.clear()
+    choices.generation[0] += 1
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Tuning and timing on a real GPU."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import cuda.tile as ct
 import numpy as np
 import pytest
@@ -118,6 +120,15 @@ def test_nothing_is_tuned_while_frozen_or_capturing():
     assert (other == 3).all() and len(tilekit.tuning.choices.rows()) == chosen
     bump[grid](other, 1)
     assert (other == 4).all() and len(tilekit.tuning.choices.rows()) == chosen + 1
+
+
+def test_threads_share_one_search():
+    bump, arrays = new_bump(), [zeros(4096) for _ in range(4)]
+    compiles = tilekit.counters().compiles
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda x: bump[grid](x, 1), arrays))
+    assert all((x == 1).all() for x in arrays) and len(bump.specializations) == 1
+    assert tilekit.counters().compiles <= compiles + 4  # the comparison's kernel may be new
 
 
 def test_the_filter_holds_on_the_warm_path():

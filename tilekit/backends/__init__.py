@@ -26,6 +26,11 @@ def resolve_for_warmup(device: int, stream: Stream | None = None) -> list[Backen
     return [_reference(), *([_cuda(device, stream)] if driver.has_device() else [])]
 
 
+def may_use_gpu() -> bool:
+    """Asking initialises CUDA, unless the reference backend is forced."""
+    return modes.forced_backend() != "reference" and driver.has_device()
+
+
 def _cuda(device: int, stream: Stream | None) -> Backend:
     number = device if device >= 0 else stream.device if stream else None
     return CudaBackend(number, modes.current.get().target)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import cuda.tile as ct
 
-from .. import driver
+from .. import backends, driver
 from ..backends.cuda import context, cubins
 from ..backends.cuda.backend import CudaBackend
 from ..backends.cuda.cubins import Cubin
@@ -83,7 +83,7 @@ def _export(
 def load_bundle(path: PathLike) -> list[CacheKey]:
     """Makes a bundle's kernels warm, or none of them. A bundle is code: load only your own."""
     bundle = bundle_file.read(path)
-    here = CudaBackend(None, None) if driver.has_device() else None
+    here = CudaBackend(None, None) if backends.may_use_gpu() else None
     if here and here.architecture not in bundle.targets:
         raise TilekitError(
             f"Bundle {path} holds code for {', '.join(bundle.targets)}, and this GPU is"

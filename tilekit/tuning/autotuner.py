@@ -93,6 +93,8 @@ class Autotuner(TileKernel):
         )
         self._guesses: dict[Any, list[_Guess]] = {}
         """By a glance at the arguments: the variants whose warm paths may know them."""
+        self._settled: dict[tuple[Question, int], Variant] = {}
+        """By question and device."""
         self._generation = choices.generation[0]
         self._verdicts: dict[tuple[CacheKey, Target], Exception | None] = {}
         self._compiled: dict[tuple[CacheKey, str], Cubin] = {}
@@ -116,6 +118,10 @@ class Autotuner(TileKernel):
 
     def _settings(self) -> tuple[Any, ...]:
         return self.configs, self._space.key, self._space.filter, self._tolerance
+
+    def _forget_if_stale(self) -> None:
+        if self._generation != choices.generation[0] or len(self._guesses) > _MOST_GUESSES:
+            self._guesses, self._settled, self._generation = {}, {}, choices.generation[0]
 
     def _glance(self, values: Values) -> Any:
         """All of the tuning key that a warm path would not check."""
@@ -192,33 +198,59 @@ class TunedLauncher(LateLauncher):
         arguments, variants = space.describe(values), space.suitable(values)
         backend = backends.resolve_for_warmup(arguments.device, self._stream)[-1]
         question = space.question(values, arguments, variants)
-        by_label = {variant.label: variant for variant in variants}
-        stored = [c for c in choices.lookup(question, space.source) if c.config in by_label]
-        stored = [c for c in stored if backend.target.architecture in (None, c.architecture)]
         if not isinstance(backend, CudaBackend) or not backend.multiprocessors():
-            preferred = [by_label[choice.config] for choice in stored]
+            stored = [variant for _, variant in self._stored(question, variants, backend)]
             if freezing.blocks:
-                return self._stand_in(preferred, variants, values, backend)
-            return preferred[0] if preferred else self._first_valid(variants, values, backend)
-        gpu = driver.device(backend.device).name
-        own = [by_label[choice.config] for choice in stored if choice.gpu == gpu]
-        is_settled = bool(own) or len(variants) == 1
-        if is_settled:
-            variant = (own or variants)[0]
-        elif may_tune and self._can_tune(backend, arguments, values, variants[0]):
-            variant, is_settled = self._search(backend, question, variants, values)[0], True
-        else:
-            preferred = [by_label[choice.config] for choice in stored]
-            variant = self._stand_in(preferred, variants, values, backend)
-            is_settled = bool(preferred) and not _has_compiler()
-        if is_settled or freezing.blocks:
-            if tuner._generation != choices.generation[0] or len(tuner._guesses) > _MOST_GUESSES:
-                tuner._guesses, tuner._generation = {}, choices.generation[0]
+                return self._stand_in(stored, variants, values, backend)
+            return stored[0] if stored else self._first_valid(variants, values, backend)
+        tuner._forget_if_stale()
+        if not (variant := tuner._settled.get((question, backend.device))):
+            may_tune = may_tune and self._can_tune(backend, arguments, values, variants[0])
+            with choices.tuning if may_tune else contextlib.nullcontext():
+                variant, is_settled = self._decide(backend, question, variants, values, may_tune)
+            tuner._forget_if_stale()
+            if is_settled:
+                tuner._settled[question, backend.device] = variant
+        guess = _Guess(variant, only_frozen=(question, backend.device) not in tuner._settled)
+        if freezing.blocks or not guess.only_frozen:
             guesses = tuner._guesses.setdefault(tuner._glance(values), [])
-            guesses += [
-                guess for guess in [_Guess(variant, not is_settled)] if guess not in guesses
-            ]
+            guesses += [guess] * (guess not in guesses)
         return variant
+
+    def _stored(
+        self, question: Question, variants: list[Variant], backend: Backend
+    ) -> list[tuple[str, Variant]]:
+        """Each GPU of the backend's architecture that has a choice, with that choice."""
+        by_label = {variant.label: variant for variant in variants}
+        return [
+            (choice.gpu, by_label[choice.config])
+            for choice in choices.lookup(question, self._kernel._space.source)
+            if choice.config in by_label
+            and backend.target.architecture in (None, choice.architecture)
+        ]
+
+    def _decide(
+        self,
+        backend: CudaBackend,
+        question: Question,
+        variants: list[Variant],
+        values: Values,
+        may_tune: bool,
+    ) -> tuple[Variant, bool]:
+        """The variant, and whether it is more than a stand-in until tuning is possible."""
+        stored, gpu = self._stored(question, variants, backend), driver.device(backend.device).name
+        own = (
+            variants if len(variants) == 1 else [variant for name, variant in stored if name == gpu]
+        )
+        has_compiler = _has_compiler()
+        if own and has_compiler and not freezing.blocks:
+            return own[0], True
+        if may_tune:
+            return self._search(backend, question, variants, values)[0], True
+        variant = self._stand_in(
+            [*own, *(variant for _, variant in stored)], variants, values, backend
+        )
+        return variant, variant in own or not has_compiler
 
     def _is_capturing(self, backend: CudaBackend, arguments: Arguments) -> bool:
         with driver.on_device(backend.device):

@@ -12,12 +12,11 @@ from ..backends.cuda.cubins import Cubin
 from ..backends.cuda.packing import Packed
 from ..core.arguments import Arguments
 from ..core.backend import Grid
-from ..support.locks import fork_safe_lock
+from . import choices
 
 _NON_BLOCKING, _RELAXED, _AS_A_NODE = 1, 2, 1
 POISON = 0xFF
 """NaN in every float type that has one."""
-_alone = fork_safe_lock()
 
 
 class Timer(NamedTuple):
@@ -38,7 +37,7 @@ class Bench(ExitStack):
     def __enter__(self) -> Self:
         with ExitStack() as opening:
             opening.callback(ExitStack.__exit__, self, None, None, None)
-            self.enter_context(_alone)
+            self.enter_context(choices.tuning)
             self.enter_context(driver.on_device(self.device))
             self.enter_context(driver.outside_capture())
             self.stream = driver.get("cuStreamCreate", _NON_BLOCKING)

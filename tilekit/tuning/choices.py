@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..compiler import cache
 from ..support import storage
+from ..support.locks import fork_safe_lock
 from .space import Question
 
 FORMAT = storage.Format("tilekit choices", 1, (".json",), rb'\s*\{.*"tilekit choices"')
@@ -22,6 +23,8 @@ class Choice(NamedTuple):
 
 
 _known: dict[Question, dict[str, Choice]] = {}
+tuning = fork_safe_lock()
+"""One search or measurement runs at a time, or each would disturb the other."""
 generation = [0]
 """Grows when a choice replaces another, or a stand-in for one."""
 
