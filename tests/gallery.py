@@ -124,6 +124,24 @@ def list_index_past_the_end(arrays, out, BUG: Bug):
     ct.store(out, (i,), ct.load(arrays[i if BUG else i % len(arrays)], (0,), (8,)))
 
 
+@planted("out-of-bounds", 2, [ones(4, 6), ones(4, 6)], ones(2, 8))
+def gather_into_the_next_row_of_a_list_item(arrays, out, BUG: Bug):
+    tile = ct.gather(arrays[ct.bid(0)], (ct.bid(0), lanes(8)[None, :]), check_bounds=not BUG)
+    ct.store(out, (ct.bid(0), 0), tile)
+
+
+@planted("out-of-bounds", 1, ones(8, 8), 8)
+def advanced_store_wholly_outside(out, n, BUG: Bug):
+    columns = ct.Slice(n if BUG else n - 1, 8)
+    ct.store_advanced_indexing(out, (lanes(8) - 1, columns), ct.zeros((8, 8), ct.float32))
+
+
+@planted("out-of-bounds", 1, ones(16), ones(8), ints(2, 7))
+def unchecked_gather_past_a_slice(x, out, ends, BUG: Bug):
+    part = x.slice(0, ct.load(ends, (0,), ()), ct.load(ends, (1,), ()))
+    ct.store(out, (0,), ct.gather(part, lanes(8), check_bounds=not BUG) / part.shape[0])
+
+
 @planted("undefined-value", 1, ones(5), ones(1))
 def padding_in_a_sum(x, out, BUG: Bug):
     ct.store(out, (0,), ct.sum(ct.load(x, (0,), (8,), padding_mode=UNDETERMINED if BUG else ZERO)))
@@ -173,6 +191,46 @@ def padding_in_a_branch(x, out, BUG: Bug):
 def division_by_zero(x, out, BUG: Bug):
     divisor = ct.load(x, (0,), (4,))
     ct.store(out, (0,), 8 // divisor if BUG else ct.where(divisor != 0, 8 // divisor, 0))
+
+
+@planted("undefined-value", 1, ints(1, 31, 32, 40), ints(0, 0, 0, 0))
+def shift_past_the_width(counts, out, BUG: Bug):
+    count = ct.load(counts, (0,), (4,))
+    ct.store(out, (0,), 1 << count if BUG else ct.where(count < 32, 1 << count, 0))
+
+
+@planted("race", 1, ints(0, 1, 1, 2), ones(4))
+def duplicate_scatter_indices(indices, out, BUG: Bug):
+    index = ct.load(indices, (0,), (4,))
+    ct.scatter(out, index, (lanes(4) if BUG else index).astype(ct.float32))
+
+
+@planted("race", 3, ints(0), ones(1), ones(1))
+def relaxed_store_ends_a_release(flag, message, out, BUG: Bug):
+    if ct.bid(0) == 0:
+        ct.store(message, (0,), 7.0)
+        ct.atomic_xchg(flag, 0, 1, memory_order=Order.RELEASE)
+    else:
+        while ct.atomic_add(flag, 0, 0, memory_order=Order.RELAXED) != ct.bid(0):
+            pass
+        if ct.bid(0) == 2:
+            ct.atomic_add(flag, 0, 0, memory_order=Order.ACQUIRE)
+            ct.store(out, (0,), ct.load(message, (0,), ()))
+        elif BUG:
+            ct.store(flag, (0,), 2, memory_order=Order.RELAXED, memory_scope=Scope.DEVICE)
+        else:
+            ct.atomic_add(flag, 0, 1, memory_order=Order.RELAXED)
+
+
+@planted("race", 4, ints(0), ints(0), ints(0))
+def atomic_added_after_the_ticket(tickets, total, out, BUG: Bug):
+    if not BUG:
+        ct.atomic_add(total, 0, 1)
+    ticket = ct.atomic_add(tickets, 0, 1)
+    if BUG:
+        ct.atomic_add(total, 0, 1, memory_order=Order.RELEASE)
+    if ticket == 3:
+        ct.store(out, (0,), ct.load(total, (0,), ()))
 
 
 @planted("race", 4, ones(32))
@@ -244,6 +302,24 @@ def row_offset_in_int32(x, out, stride, BUG: Bug):
 def index_in_int8(x, out, BUG: Bug):
     index = ct.arange(8, dtype=ct.int8 if BUG else ct.int32) * 20
     ct.store(out, (0,), ct.gather(x, index))
+
+
+@planted("overflow", 1, ones(8), 2**30)
+def overflow_in_a_mask(out, n, BUG: Bug):
+    wide = n if BUG else ct.astype(n, ct.int64)
+    ct.scatter(out, lanes(8), 0.0, mask=2 * wide + lanes(8) < 8)
+
+
+@planted("overflow", 1, ones(8), 2**16)
+def overflow_in_a_trip_count(out, n, BUG: Bug):
+    for i in range(min(n * n, 8) if BUG else min(n, 8)):
+        ct.store(out, (i,), 0.0)
+
+
+@planted("assumption", 1, ones(8), -1)
+def step_that_counts_down(out, step, BUG: Bug):
+    for i in range(7 if BUG else 0, -1 if BUG else 8, step if BUG else -step):
+        ct.store(out, (i,), 0.0)
 
 
 @planted("assumption", 1, ones(64), ones(8), 12)

@@ -54,7 +54,11 @@ def of_moe(tokens, top_k=4, experts=64, size=256):
     def ours():
         routed_grouped_matmul(x, weights, routing, MoeInputMode.TOKEN_ROWS, out=out)
 
-    return (x, weights, routing._slots, routing._owners[: routing._owners[-1]]), out, ours, plain
+    # For the peers: each expert's routes, in blocks of 32 that are filled up with -1.
+    groups = [np.flatnonzero(ids == expert) for expert in range(experts)]
+    blocks = [np.pad(group, (0, -len(group) % 32), constant_values=-1) for group in groups]
+    owners = np.repeat(np.arange(experts, dtype=np.int32), [len(b) // 32 for b in blocks])
+    return (x, weights, np.concatenate(blocks).astype(np.int32), owners), out, ours, plain
 
 
 def workload(name, scale=1):

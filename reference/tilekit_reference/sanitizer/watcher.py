@@ -51,6 +51,7 @@ class Sanitizer(Observer):
         self._races = Races(launch, list(self._locators), written, self._report)
         self._undefined = UndefinedMemory(launch.memory, self._find_allocation)
         self._last_writer: dict[int, Op] = {}
+        self._missed_an_item = False
 
     def before(self, op: Op, group: Group, operands: Sequence[Array]) -> None:
         if op in self._locators:
@@ -110,7 +111,8 @@ class Sanitizer(Observer):
         mask = footprint.mask()
         picked = self._check_address(op, group, footprint, mask)
         violation = next(bounds.violations(op, operands, footprint), None)
-        if violation:
+        if violation and not (self._missed_an_item and violation.buffer is memory.buffers[0]):
+            self._missed_an_item |= violation.buffer.is_table
             message, lane, buffer, index = violation
             message += f" (the argument has shape {buffer.shape})"
             block = group.blocks[lane]
@@ -138,6 +140,10 @@ class Sanitizer(Observer):
             self._races.access(op, group, access.footprint, access.buffers, wrote=wrote)
         if op.name in WRITES:
             self._undefined.record(access, self._spoiled)
+        elif self._missed_an_item and access.buffers[0].is_table:
+            # An item that a list lacks goes on as an empty array, of which no more is said.
+            if (mask := access.footprint.mask()) is not None:
+                group.values[op.results[0].slot] = results[0] * mask
         return self._loaded
 
     def _of_memory(self, op: Op, group: Group, access: Access) -> Taint:
