@@ -3,12 +3,15 @@
 import os
 import sys
 import threading
+import time
 
 import cuda.tile as ct
+import numpy as np
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import tilekit
 from kernels import add_body
 from tilekit.emulation import plain_cutile_on_cpu
 
@@ -91,6 +94,48 @@ def test_tuning_takes_the_first_configuration_that_works():
         )
     assert (result.best.config, [failure[0] for failure in result.failures]) == (16, [3])
     assert (out == 2).all()
+
+
+def test_tuning_under_the_sanitizer_checks_every_configuration():
+    @ct.kernel
+    def fill(out, TILE: ct.Constant[int]):
+        ct.store(out, (ct.bid(0),), ct.ones((TILE,), ct.float32))
+
+    def search(*tiles):
+        out = torch.zeros(32, device="cuda")
+        return ct.tune.exhaustive_search(tiles, None, lambda _: (2,), fill, lambda t: (out, t))
+
+    with plain_cutile_on_cpu():
+        assert search(16, 32).best.config == 16
+        with tilekit.sanitize():
+            assert [found.config for found in search(3, 16, 8).successes] == [16, 8]
+            with pytest.raises(
+                tilekit.SanitizerError, match="(?s)wholly outside.*configuration 32"
+            ):
+                search(16, 32)
+
+
+def test_host_memory_in_a_launch_warns():
+    with plain_cutile_on_cpu():
+        a, out = torch.ones(16, device="cuda"), torch.zeros(16)
+        with pytest.warns(RuntimeWarning, match="host memory for `b`, `out`") as warned:
+            ct.launch(None, (1,), ct.kernel(add_body), (a, np.ones(16, "f4"), out, 16))
+    assert warned[0].filename == __file__ and (out == 2).all()
+
+
+def test_timings_are_said_once_to_be_the_interpreters(capsys):
+    def timed():
+        started = time.perf_counter()
+        torch.cuda.synchronize()
+        return time.perf_counter() - started
+
+    with plain_cutile_on_cpu():
+        torch.cuda.synchronize()
+        assert not capsys.readouterr().err
+        timed(), timed()
+    with plain_cutile_on_cpu():
+        torch.cuda.Event().elapsed_time(torch.cuda.Event())
+    assert capsys.readouterr().err.count("the interpreter's") == 2
 
 
 def test_torch_rounds_as_on_a_gpu(request):

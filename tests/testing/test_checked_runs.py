@@ -214,7 +214,7 @@ def test_the_plugin_under_xdist_and_coverage_py(pytester, monkeypatch):
     spread.stdout.fnmatch_lines(
         [
             "First seen in test_it.py::test_races*",
-            "  branches (kernels.py:21): 4 launch(es), 16 of 18 lines ran; never ran: 28, 30",
+            "  branches (kernels.py:21): 4 launch(es), 17 of 19 lines ran; never ran: 28, 30",
             "  total (kernels.py:5): never launched",
             "tilekit: 12 launch(es) of 3 kernel(s): 1 finding(s) (1 race), 1 waived (1 by comment)",
         ]

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from tilekit_reference.sanitizer import SanitizerError
 
 from ..arrays import parse_stream
-from ..arrays.torch_tensors import is_tensor, is_tracing, untraced
+from ..arrays.torch_tensors import TRACER, is_tensor, is_tracing, untraced
 from ..compiler import frontend
 from ..core import modes
 from ..errors import ArgumentError
@@ -54,7 +55,7 @@ def install(patches: Patches, target: str | None, gpu: Gpu) -> None:
         *,
         programmatic_dependent_launch: bool = False,
     ) -> None:
-        if is_tracing():
+        if TRACER in sys.modules and is_tracing():
             return untraced(launch)(stream, grid, kernel, args)
         launcher = kernels.launcher(kernel, grid)
         _warn_of_host_arrays(launcher, args)
