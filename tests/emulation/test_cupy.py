@@ -6,16 +6,14 @@ import sys
 import numpy as np
 import pytest
 
+from emulated import without_real_cupy
 from tilekit import TilekitError
 from tilekit.emulation import plain_cutile_on_cpu
 
-pytestmark = pytest.mark.skipif(
-    bool(importlib.util.find_spec("cupy")), reason="the real CuPy is installed"
-)
-
 
 @pytest.fixture
-def cp():
+def cp(monkeypatch):
+    without_real_cupy(monkeypatch)
     with plain_cutile_on_cpu("sm_90"):
         yield importlib.import_module("cupy")
     assert not [name for name in sys.modules if name.startswith("cupy")]
@@ -89,6 +87,7 @@ def test_the_driver_is_asked_only_when_an_installed_cupy_is_imported(
 ):
     (tmp_path / "cupy.py").write_text("is_installed = True")
     monkeypatch.syspath_prepend(tmp_path)
+    without_real_cupy(monkeypatch)
     asked = []
     monkeypatch.setattr("tilekit.driver.has_device", lambda: asked.append(1) or has_gpu)
     with plain_cutile_on_cpu():

@@ -7,6 +7,7 @@ import torch
 from numpy.lib.stride_tricks import as_strided
 
 import tilekit
+from emulated import without_real_cupy
 from gallery import ZERO, ints, lanes, ones
 from tilekit import tile_kernel
 from tilekit.emulation import plain_cutile_on_cpu
@@ -220,7 +221,8 @@ def total(x, out):
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int8])
 def test_a_waived_store_is_followed_until_it_is_overwritten(dtype):
     def spoiled():
-        assert kinds_of(spill, 1, np.ones(5, dtype), memory := np.ones(16, dtype)) == []
+        memory = np.ones(16, dtype)
+        assert kinds_of(spill, 1, np.ones(5, dtype), memory) == []
         return memory
 
     memory = spoiled()
@@ -229,19 +231,22 @@ def test_a_waived_store_is_followed_until_it_is_overwritten(dtype):
     assert finding.kind == "undefined-value" and "kernel spill stored" in finding.message
     memory[5:] = 3
     assert kinds_of(total, 1, memory, ones(1)) == []
-    assert kinds_of(spill, 1, np.ones(8, dtype), memory := spoiled()) == []
+    memory = spoiled()
+    assert kinds_of(spill, 1, np.ones(8, dtype), memory) == []
     assert kinds_of(total, 1, memory, ones(1)) == []
 
 
 def test_zeroing_after_a_waived_store_of_zeros_is_no_finding():
+    memory = ones(8)
     with tilekit.debug.padding("zero"):
-        assert kinds_of(spill, 1, ones(5), memory := ones(8)) == []
+        assert kinds_of(spill, 1, ones(5), memory) == []
     memory[:] = 0
     assert kinds_of(total, 1, memory, ones(1)) == []
 
 
 @pytest.fixture
-def checking():
+def checking(monkeypatch):
+    without_real_cupy(monkeypatch)
     with plain_cutile_on_cpu(), tilekit.sanitize(keep_going=True) as findings:
         yield findings
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from emulated import without_real_cupy
 from tilekit.cli import main
 from tilekit.serving import manifest
 
@@ -32,8 +33,7 @@ def add_up():
 def run(tmp_path, monkeypatch, capsys):
     """Runs a program after KERNELS, in this process. Gives the exit status and stderr."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delitem(sys.modules, "cupy", raising=False)
-    monkeypatch.setattr("tilekit.driver.has_device", lambda: False)
+    without_real_cupy(monkeypatch)
 
     def run(program, *options):
         Path("job.py").write_text(KERNELS + program)
@@ -67,7 +67,8 @@ def test_a_finding_fails_the_run_however_it_ends(run, program, status):
         ("import os; race(); os._exit(0)", 1),
         ("import os; race(); os.kill(os.getpid(), 15)", -15),
         (
-            "import concurrent.futures as f, time\nf.ThreadPoolExecutor().submit(lambda: (time.sleep(.1), race()))",
+            "import concurrent.futures as f, time\n"
+            "f.ThreadPoolExecutor().submit(lambda: (time.sleep(.1), race()))",
             1,
         ),
     ],

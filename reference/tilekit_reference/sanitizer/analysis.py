@@ -50,7 +50,7 @@ def _hoisted_loads(flow: Flow) -> dict[Location, str]:
             for op in (op for op in block.ops if op.name in LOADS):
                 if passed := [line for line in guards if line < _line_in(helper, op)]:
                     remarks[op.location] = (
-                        f"cuTile's front end hoisted this load above the early `return` under line"
+                        "cuTile's front end hoisted this load above the early `return` under line"
                         f" {min(passed)} of {helper[0].function}, so it runs even when the helper"
                         " returns first, on a GPU too. Turn that test round, and put the load inside"
                         " its `if`; an `else` does not help"

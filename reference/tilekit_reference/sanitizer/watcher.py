@@ -142,8 +142,8 @@ class Sanitizer(Observer):
             self._undefined.record(access, self._spoiled)
         elif self._missed_an_item and access.buffers[0].is_table:
             # An item that a list lacks goes on as an empty array, of which no more is said.
-            if (mask := access.footprint.mask()) is not None:
-                group.values[op.results[0].slot] = results[0] * mask
+            mask = access.footprint.mask()
+            group.values[op.results[0].slot] = results[0] if mask is None else results[0] * mask
         return self._loaded
 
     def _of_memory(self, op: Op, group: Group, access: Access) -> Taint:
