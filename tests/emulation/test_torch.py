@@ -65,6 +65,13 @@ def test_custom_ops_run_the_kernel_of_their_device():
     assert (which(torch.ones(4))[0], which(ones())[0]) == (7, 1)
 
 
+def test_an_ops_kernels_may_come_from_several_libraries():
+    torch.library.define("emulated::split", "(Tensor x) -> Tensor")
+    torch.library.impl("emulated::split", "cuda", lambda x: x * 2)
+    torch.library.impl("emulated::split", "cpu", lambda x: x * 3)
+    assert [torch.ops.emulated.split(x)[0] for x in (ones(), torch.ones(1))] == [2, 3]
+
+
 def test_random_state():
     torch.cuda.manual_seed(3)
     state, first = torch.cuda.get_rng_state(), torch.rand(2, device="cuda")
@@ -102,6 +109,7 @@ def test_compile_is_real_on_the_cpu_and_eager_on_the_gpu():
     compiled = torch.compile(lambda t: t + 1, backend=backend, fullgraph=True)
     assert compiled(ones()).is_cuda and not graphs
     assert compiled(torch.ones(2)).tolist() == [2, 2] and len(graphs) == 1
+    assert torch.cuda.is_available()
     assert torch.compile(torch.nn.Linear(4, 1).cuda(), backend=backend)(ones()).is_cuda
 
 
@@ -127,6 +135,7 @@ def test_the_cpus_own_products_are_left_alone(request):
 
 
 def test_what_is_not_served_says_so():
-    for call in (lambda: torch.cuda.CUDAGraph(), torch.cuda.current_blas_handle, torch.cuda.cudart):
+    need_a_context = [] if torch.version.cuda else [torch.cuda.current_blas_handle]
+    for call in (torch.cuda.CUDAGraph, *need_a_context):
         with pytest.raises(TilekitError, match="not served on the CPU.*--compare"):
             call()

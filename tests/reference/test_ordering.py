@@ -32,7 +32,11 @@ def test_happens_before_is_what_vector_clocks_say(steps):
         if action == "ask":
             for other in set(range(BLOCKS)) - {block}:
                 for epoch in range(known[other, other] + 1):
-                    assert ordering.precedes(other, epoch, block) == (epoch < known[block, other])
+                    expected = epoch < known[block, other]
+                    assert ordering.precedes(other, epoch, block) == expected
+                    assert (
+                        ordering.plainly_precede(*np.array([[other], [epoch], [block]])) <= expected
+                    )
             continue
         event = np.array([block]), np.zeros(len(sequences), int), np.array(sequences)
         if action != "release":

@@ -85,12 +85,16 @@ def test_a_finding_that_the_program_swallows_still_fails_it(run):
     assert status == 1 and "race: " in stderr
 
 
+def test_a_program_can_pause_the_sanitizer(run):
+    assert run("import os; os.environ['TILEKIT_SANITIZE'] = '0'; race()", "--sanitize")[0] == 0
+
+
 def test_waivers_are_counted_and_written_as_sarif(run):
     Path("pyproject.toml").write_text('[tool.tilekit.allow]\ntotal = ["undefined-value"]')
     status, stderr = run("race(excused); race(excused); add_up()", "--sanitize")
     assert status == 0 and "0 finding(s), 2 waived (1 by comment, 1 in pyproject.toml)" in stderr
     for _ in range(2):
-        assert run("race(); race(excused); add_up()", "--keep-going", "--sarif", "f.sarif")[0] == 1
+        assert run("race(); race(excused); add_up()", "--sarif", "f.sarif")[0] == 1
     document = json.loads(Path("f.sarif").read_text())
     results = document["runs"][0]["results"]
     assert document["version"] == "2.1.0" and not list(Path().glob("*.bak"))
@@ -190,6 +194,7 @@ def test_the_lines_that_never_ran(run, launches, missed):
     status, stderr = run(BRANCHES + launches, "--coverage")
     (line,) = (line for line in stderr.splitlines() if line.startswith("  branches (job.py:21)"))
     assert (status, line.partition("never ran: ")[2]) == (0, missed)
+    assert "  racy (job.py:2): never launched" in stderr
 
 
 def test_the_plugin_under_xdist_and_coverage_py(pytester, monkeypatch):

@@ -28,10 +28,9 @@ def run(name: str, is_module: bool, arguments: Sequence[str], conclude: Conclude
         _conclude_on_sudden_exits(patches, conclude)
         handlers = _hold_exit_handlers(patches)
         try:
-            if is_module:
-                runpy.run_module(name, run_name="__main__", alter_sys=True)
-            else:
-                runpy.run_path(os.path.abspath(name), run_name="__main__")
+            start = partial(runpy.run_module, alter_sys=True) if is_module else runpy.run_path
+            # The program's globals live on to the end, as under python.
+            _globals = start(name if is_module else os.path.abspath(name), run_name="__main__")
         except BaseException as raised:
             error = raised
         status = _status(error)

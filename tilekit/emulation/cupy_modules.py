@@ -21,7 +21,7 @@ def borrowed(module: str, lender: ModuleType | None, name: str) -> Any:
     if name.startswith("__"):
         raise AttributeError(name)
     if lender is None or not hasattr(lender, name):
-        raise NotServedError(f"{module}.{name}")
+        raise NotServedError.of(f"{module}.{name}")
     found = getattr(lender, name)
     return Function(found) if callable(found) and not isinstance(found, type) else found
 

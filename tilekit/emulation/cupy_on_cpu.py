@@ -29,7 +29,7 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         if self._is_real or name.partition(".")[0] not in ("cupy", "cupyx"):
             return None
         if "." in name and name not in self._modules:
-            raise ModuleNotFoundError(str(NotServedError(name)), name=name)
+            raise ModuleNotFoundError(str(NotServedError.of(name)), name=name)
         return ModuleSpec(name, self, is_package=True)
 
     def exec_module(self, module: ModuleType) -> None:

@@ -11,12 +11,10 @@ from . import timing
 class NotServedError(TilekitError, AttributeError, RuntimeError):
     """A program that probes for the feature may expect either of the last two."""
 
-    def __init__(self, what: str) -> None:
-        super().__init__(what)
-
-    def __str__(self) -> str:
-        return (
-            f"{self.args[0]} is not served on the CPU. With a GPU, `tilekit run --compare` and"
+    @classmethod
+    def of(cls, what: str) -> "NotServedError":
+        return cls(
+            f"{what} is not served on the CPU. With a GPU, `tilekit run --compare` and"
             " `pytest --tilekit-compare` check the program without emulating anything."
         )
 
@@ -25,7 +23,7 @@ def not_served(what: str) -> Any:
     """A class, so that annotations and subclasses that name the real one still work."""
 
     def refuse(*args: Any, **kwargs: Any) -> None:
-        raise NotServedError(what)
+        raise NotServedError.of(what)
 
     return type(what.rpartition(".")[2], (), {"__new__": refuse})
 

@@ -5,9 +5,11 @@ A mode belongs to one thread, and is off inside the calls that it handles, such 
 
 import functools
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 from .patches import Patches
@@ -15,6 +17,8 @@ from .torch_placement import is_on_gpu, put_on_gpu, tensors
 
 Enter = Callable[[], AbstractContextManager[Any]]
 _ANY_DEVICE = ("CompositeExplicitAutograd", "CompositeImplicitAutograd", "")
+compiling_for_cpu = ContextVar("tilekit.compiling_for_cpu", default=False)
+"""Meanwhile no GPU is claimed, since torch's compiler would start CUDA to look at it."""
 
 
 def install(patches: Patches, torch: Any, placement: Any) -> None:
@@ -64,7 +68,12 @@ def _in_backward(patches: Patches, torch: Any, enter: Enter) -> None:
 def _in_custom_ops(patches: Patches, torch: Any, enter: Enter) -> None:
     """The dispatcher sees only CPU tensors, so the CPU's entry chooses among an op's kernels."""
     original = torch.library.Library.impl
-    kernels: dict[tuple[Any, str], dict[str, Callable[..., Any]]] = defaultdict(dict)
+    registered: dict[str, dict[str, tuple[Any, Any]]] = defaultdict(dict)
+
+    def kernels(name: str) -> dict[str, Callable[..., Any]]:
+        """By dispatch key. A kernel goes when its library is destroyed."""
+        own = registered[name].items()
+        return {key: kernel for key, (library, kernel) in own if getattr(library(), "m", None)}
 
     def impl(library: Any, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> Any:
         key = dispatch_key or library.dispatch_key
@@ -74,8 +83,7 @@ def _in_custom_ops(patches: Patches, torch: Any, enter: Enter) -> None:
         if fn is torch.library.fallthrough_kernel:
             return original(library, op_name, fn, dispatch_key, **options)
         name = f"{library.ns}::{op_name.rpartition('::')[2]}"
-        own = kernels[library, name]
-        has_entry = not own.keys().isdisjoint(["CPU", "CUDA"])
+        has_entry = not kernels(name).keys().isdisjoint(["CPU", "CUDA"])
 
         def placed(*args: Any, **kwargs: Any) -> Any:
             with enter():
@@ -83,11 +91,11 @@ def _in_custom_ops(patches: Patches, torch: Any, enter: Enter) -> None:
 
         def choose(*args: Any, **kwargs: Any) -> Any:
             order = ("CUDA",) * any(map(is_on_gpu, tensors(args, kwargs))) + ("CPU", *_ANY_DEVICE)
-            if kernel := next(filter(None, map(own.get, order)), None):
+            if kernel := next(filter(None, map(kernels(name).get, order)), None):
                 return kernel(*args, **kwargs)
             raise NotImplementedError(f"{name} has only a CUDA kernel, and got CPU tensors.")
 
-        own[key] = placed
+        registered[name][key] = weakref.ref(library), placed
         if key != "CPU":
             original(library, op_name, placed, key, **options)
         if key == "CPU" and not has_entry:
@@ -117,8 +125,12 @@ def _around_compile(patches: Patches, torch: Any, placement: Any) -> None:
             if any(map(is_on_gpu, tensors(args, kwargs, list(state)))):
                 return eager(*args, **kwargs)
             is_on_top = isinstance(torch.overrides._get_current_function_mode(), placement)
-            with torch.overrides._pop_mode_temporarily() if is_on_top else nullcontext():
-                return compiled(*args, **kwargs)
+            token = compiling_for_cpu.set(True)
+            try:
+                with torch.overrides._pop_mode_temporarily() if is_on_top else nullcontext():
+                    return compiled(*args, **kwargs)
+            finally:
+                compiling_for_cpu.reset(token)
 
         return call
 

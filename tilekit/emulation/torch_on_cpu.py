@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import defaultdict
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +16,11 @@ _IDLE = (
     "set_device", "set_per_process_memory_fraction", "set_stream",
 )  # fmt: skip
 _NO_BYTES = ("max_memory_allocated", "max_memory_reserved", "memory_allocated", "memory_reserved")
+_ACCELERATOR = {
+    "current_device_index": "current_device",
+    "set_device_index": "set_device",
+    **{name: name for name in ("current_stream", "device_count", "empty_cache", "synchronize")},
+}
 _NOT_SERVED = ("CUDAGraph", "MemPool", "graph", "make_graphed_callables")
 
 
@@ -35,14 +41,21 @@ def _generator(real: Any) -> Any:
     return Generator
 
 
-def _refuse_cuda() -> None:
-    raise NotServedError("This call, which needs a real CUDA context,")
+def _explaining(start_cuda: Callable[[], None]) -> Callable[[], None]:
+    def start() -> None:
+        try:
+            start_cuda()
+        except (AssertionError, RuntimeError) as error:
+            raise NotServedError.of("This call, which needs a real CUDA context,") from error
+
+    return start
 
 
 def install(patches: Patches, torch: Any, gpu: Gpu) -> None:
     torch_callbacks.install(patches, torch, torch_placement.mode(torch))
     properties = SimpleNamespace(
         name=gpu.name,
+        gcnArchName=gpu.name,
         major=gpu.major,
         minor=gpu.minor,
         total_memory=gpu.memory,
@@ -59,7 +72,6 @@ def install(patches: Patches, torch: Any, gpu: Gpu) -> None:
         warp_size=32,
     )
     answers: dict[str, Any] = {
-        "is_available": True,
         "is_bf16_supported": True,
         "is_current_stream_capturing": False,
         "device_count": 1,
@@ -94,11 +106,16 @@ def install(patches: Patches, torch: Any, gpu: Gpu) -> None:
         "get_rng_state_all": lambda: [generator.get_state()],
         "set_rng_state": lambda new_state, device="cuda": nothing(generator.set_state(new_state)),
         "set_rng_state_all": lambda new_states: nothing(generator.set_state(new_states[0])),
-        "_lazy_init": _refuse_cuda,
+        "_lazy_init": _explaining(torch.cuda._lazy_init),
+        "is_available": lambda: not torch_callbacks.compiling_for_cpu.get(),
         **{name: not_served(f"torch.cuda.{name}") for name in _NOT_SERVED},
     }
     for name, stand_in in stand_ins.items():
         patches.attribute(torch.cuda, name, stand_in)
+    # Where torch was built for CUDA, these would go round torch.cuda.
+    for name, same in _ACCELERATOR.items():
+        if hasattr(getattr(torch, "accelerator", None), name) and torch.version.cuda:
+            patches.attribute(torch.accelerator, name, getattr(torch.cuda, same))
     for name in ("range_push", "range_pop", "mark"):
         patches.attribute(torch.cuda.nvtx, name, nothing)
     patches.attribute(torch, "Generator", _generator(torch.Generator))

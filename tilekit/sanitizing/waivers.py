@@ -8,6 +8,7 @@ import tokenize
 import tomllib
 import warnings
 from collections import defaultdict
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from pathlib import Path
@@ -26,9 +27,7 @@ class Waivers:
     """Reads the nearest pyproject.toml with a [tool.tilekit] table, above each folder in turn."""
 
     def __init__(self, *folders: Path) -> None:
-        starts = [folder.absolute() for folder in folders or [Path()]]
-        files = (above / "pyproject.toml" for start in starts for above in (start, *start.parents))
-        tables = (_table(file, file.read_bytes()) for file in files if file.is_file())
+        tables = (_table(*found) for folder in folders or [Path()] for found in _projects(folder))
         self._by_kernel = next((table for table in tables if table is not None), {})
 
     def source(self, kind: str, kernel: str, *locations: Location | None) -> str | None:
@@ -39,6 +38,13 @@ class Waivers:
                 return BY_COMMENT
         allowed = (kinds for name, kinds in self._by_kernel.items() if fnmatchcase(kernel, name))
         return BY_PROJECT if any(kind in kinds for kinds in allowed) else None
+
+
+def _projects(folder: Path) -> Iterator[tuple[Path, bytes]]:
+    with contextlib.suppress(OSError):  # the folder is gone, or those above it are closed to us
+        for above in (start := folder.absolute(), *start.parents):
+            if (file := above / "pyproject.toml").is_file():
+                yield file, file.read_bytes()
 
 
 @lru_cache(16)

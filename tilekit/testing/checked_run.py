@@ -61,7 +61,7 @@ class Settings:
         if settings.sarif:
             settings.sarif = Path(settings.sarif).absolute()
             check_output(f"{prefix}sarif", settings.sarif, sarif.FORMAT)
-        settings.keep_going |= settings.compare
+        settings.keep_going |= settings.compare or bool(settings.sarif and not settings.sanitize)
         settings.sanitize |= bool(settings.keep_going or settings.orders or settings.sarif)
         return settings
 
@@ -127,7 +127,9 @@ class CheckedRun:
 
     def settle(self) -> None:
         """Call it when the last launch is over, while coverage.py still measures."""
-        self.coverage.settle(self._root)
+        self.coverage.settle()
+        if self.settings.coverage:
+            self.coverage.find_kernels_under(self._root)
         self.coverage.feed_coverage_py()
 
     def export(self) -> bytes:

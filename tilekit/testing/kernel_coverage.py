@@ -1,6 +1,7 @@
 """Which kernels a run launched on the reference backend, and which of their lines ran."""
 
 import ast
+import gc
 import os
 import sys
 from collections import Counter, defaultdict
@@ -74,8 +75,8 @@ class KernelCoverage:
         if trail.flow:
             self._visits.setdefault(trail.flow, (kernel, key, set()))[2].update(trail.visited)
 
-    def settle(self, root: Path) -> None:
-        """Works out the lines, and looks for the kernels that modules under `root` define."""
+    def settle(self) -> None:
+        """Works out the lines."""
         while self._visits:
             flow, (kernel, key, visited) = self._visits.popitem()
             for (file, function), evidence in _evidence(flow, kernel, key, visited).items():
@@ -83,7 +84,12 @@ class KernelCoverage:
                 own.present.update((file, line) for line in statements.lines(function.body))
                 if evidence.ran:
                     own.arcs.update((file, arc) for arc in statements.arcs(function, evidence))
-        self.defined.update(_kernels_under(root))
+
+    def find_kernels_under(self, root: Path) -> None:
+        living = (v for v in gc.get_objects() if issubclass(type(v), ct.kernel | TileKernel))
+        for kernel in map(Kernel.of, living):
+            if Path(kernel.file).is_relative_to(root) and "site-packages" not in kernel.file:
+                self.defined.add(kernel)
 
     def feed_coverage_py(self) -> None:
         """Python never runs a kernel's body, so a tracer cannot see it."""
@@ -144,15 +150,6 @@ def _evidence(
             evidence.compiled.add(frame.line)
             evidence.ran.update([frame.line] * (block.number in visited))
     return found
-
-
-def _kernels_under(root: Path) -> Iterator[Kernel]:
-    for module in list(sys.modules.values()):
-        scope = getattr(module, "__dict__", {})
-        file = str(scope.get("__file__"))
-        if file.startswith(f"{root}{os.sep}") and "site-packages" not in file:
-            own = (v for v in list(scope.values()) if issubclass(type(v), ct.kernel | TileKernel))
-            yield from (kernel for kernel in map(Kernel.of, own) if kernel.file == file)
 
 
 def _ranges(lines: Lines, own_file: str) -> str:

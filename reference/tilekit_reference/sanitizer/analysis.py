@@ -52,8 +52,8 @@ def _hoisted_loads(flow: Flow) -> dict[Location, str]:
                     remarks[op.location] = (
                         "cuTile's front end hoisted this load above the early `return` under line"
                         f" {min(passed)} of {helper[0].function}, so it runs even when the helper"
-                        " returns first, on a GPU too. Turn that test round, and put the load inside"
-                        " its `if`; an `else` does not help"
+                        " returns first, on a GPU too. Turn that test round, and put the load"
+                        " inside its `if`; an `else` does not help"
                     )
     return remarks
 

@@ -58,8 +58,16 @@ def violations(op: Op, operands: Sequence[Array], footprint: Footprint) -> Itera
 def _may_stray(footprint: Footprint) -> bool:
     if not isinstance(footprint, Tiles):
         return True
-    buffers = (buffer for buffer, _ in footprint.memory.owners(np.atleast_1d(footprint.base)))
-    return any(b.interleaved or len(b.shape) != len(footprint.shape) for b in buffers)
+    owners = footprint.memory.owners(np.atleast_1d(footprint.base))
+    return not all(_has_its_layout(footprint, buffer, lanes) for buffer, lanes in owners)
+
+
+def _has_its_layout(tiles: Tiles, buffer: Buffer, lanes: Array | None) -> bool:
+    """Whether the view is the array or a slice of it, so that extents tell what it reaches."""
+    if len(buffer.shape) != len(tiles.shape) or buffer.interleaved:
+        return False
+    pairs = zip(_in_array_order(tiles, tiles.strides), buffer.strides, strict=True)
+    return all(np.all(of_lanes(stride, lanes) == own) for stride, own in pairs)
 
 
 def _of_tiles(tiles: Tiles) -> Iterator[Violation]:
@@ -118,7 +126,7 @@ def _place(
 
 def _slices_past_parents(tiles: Tiles, slices: list[_Slice]) -> Iterator[Violation]:
     for buffer, lanes in tiles.memory.owners(np.atleast_1d(tiles.base)):
-        if len(buffer.shape) != len(tiles.shape) or buffer.interleaved or tiles.is_whole(buffer):
+        if tiles.is_whole(buffer) or not _has_its_layout(tiles, buffer, lanes):
             continue
         corner, rest, limits = _place(buffer, of_lanes(tiles.base, lanes), slices, lanes)
         extents = [of_lanes(extent, lanes) for extent in _in_array_order(tiles, tiles.extents)]

@@ -9,7 +9,7 @@ never. Nothing is kept for each pair of blocks, so memory is linear in the event
 import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ class _Event(NamedTuple):
     time: int
     block: int
     epoch: int
-    sequences: Array
+    sequences: Sequence[int]
 
 
 class _Search:
@@ -44,6 +44,8 @@ class Ordering:
     def __init__(self, blocks: int) -> None:
         self.epochs = np.zeros(blocks, np.int64)
         self._time = 0
+        self._latest = np.zeros((2, 3, blocks), np.int64)
+        """The time, epoch and one sequence of each block's latest acquire, and of its release."""
         self._log: list[tuple[bool, Array, Array, Array, Array, Array]] = []
         self._acquires: dict[int, list[_Event]] = defaultdict(list)
         self._releases: dict[int, list[_Event]] = defaultdict(list)
@@ -61,11 +63,24 @@ class Ordering:
         if len(lanes):
             starts = np.flatnonzero(np.concatenate([[True], lanes[1:] != lanes[:-1]]))
             own, times = blocks[lanes[starts]], self._time + 2 * lanes[starts] + release
-            self._log.append((release, times, own, self.epochs[own], starts, sequences))
+            self._log.append((release, times, own, epochs := self.epochs[own], starts, sequences))
+            self._latest[int(release)][:, own] = times, epochs, sequences[starts]
 
     def end_op(self, blocks: Array, released: bool) -> None:
         self._time += 2 * len(blocks)
         self.epochs[blocks] += released
+
+    def plainly_precede(self, earlier_blocks: Array, epochs: Array, blocks: Array) -> Array:
+        """A quick test of many pairs, which settles most: the later block's last acquire took the
+        earlier one's last release. Where it says no, `precedes` may still say yes."""
+        released_at, epoch, released = self._latest[1][:, earlier_blocks]
+        acquired_at, _, acquired = self._latest[0][:, blocks]
+        return (
+            (released == acquired)
+            & (released != 0)
+            & (epoch >= epochs)
+            & (released_at < acquired_at)
+        )
 
     def precedes(self, earlier_block: int, epoch: int, block: int) -> bool:
         self._read_log()
@@ -100,7 +115,7 @@ class Ordering:
         for position in range(start, len(releases)):
             if (release := releases[position]).time > until:
                 break
-            for sequence in release.sequences.tolist():
+            for sequence in release.sequences:
                 times = acquired.get(sequence, ())
                 if bisect_right(times, release.time) < bisect_right(times, until):
                     return True
@@ -109,12 +124,12 @@ class Ordering:
     def _follow(self, block: int, until: float) -> None:
         """Takes the search to the releases that a block had acquired by some time."""
         for release in self._unsorted:
-            for sequence in set(release.sequences.tolist()):
+            for sequence in set(release.sequences):
                 self._members[sequence].append(release)
         self._unsorted.clear()
         search = self._search
         for acquire in _unseen(self._acquires, search.acquires_followed, block, until):
-            for sequence in set(acquire.sequences.tolist()):
+            for sequence in set(acquire.sequences):
                 followed = search.releases_followed
                 for event in _unseen(self._members, followed, sequence, acquire.time):
                     if event.epoch > search.epochs.get(event.block, -1):
@@ -123,13 +138,17 @@ class Ordering:
 
     def _note_times(self, acquire: _Event) -> None:
         times = self._times[acquire.block]
-        for sequence in acquire.sequences.tolist():
+        for sequence in acquire.sequences:
             times[sequence].append(acquire.time)
 
     def _read_log(self) -> None:
         for release, *columns, sequences in self._log:
             times, blocks, epochs, starts = (column.tolist() for column in columns)
-            parts = (sequences[a:b] for a, b in zip(starts, [*starts[1:], None], strict=True))
+            ends, numbers = [*starts[1:], len(sequences)], sequences.data
+            parts = (
+                (numbers[a],) if b == a + 1 else numbers[a:b]
+                for a, b in zip(starts, ends, strict=True)
+            )
             for event in map(_Event, times, blocks, epochs, parts):
                 (self._releases if release else self._acquires)[event.block].append(event)
                 if release:

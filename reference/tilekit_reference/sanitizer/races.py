@@ -196,10 +196,13 @@ class Races:
         theirs, mine = earlier[suspects], stamps[suspects]
         changes = np.ones(len(suspects), np.bool_)  # neighbours mostly repeat the same pair
         changes[1:] = (theirs[1:] != theirs[:-1]) | (mine[1:] != mine[:-1])
-        rows = (column[changes].tolist() for column in (suspects, theirs, mine))
-        for position, their_stamp, my_stamp in zip(*rows, strict=True):
-            epoch = their_stamp % (1 << self._block_shift) >> self._op_bits
-            if not self._ordering.precedes(self._block(their_stamp), epoch, self._block(my_stamp)):
+        theirs, mine, suspects = theirs[changes], mine[changes], suspects[changes]
+        epochs = theirs % (1 << self._block_shift) >> self._op_bits
+        pairs = (theirs >> self._block_shift) - 1, epochs, (mine >> self._block_shift) - 1
+        doubtful = ~self._ordering.plainly_precede(*pairs)
+        rows = (column[doubtful].tolist() for column in (suspects, *pairs))
+        for position, *pair in zip(*rows, strict=True):
+            if not self._ordering.precedes(*pair):
                 return position
         return None
 
