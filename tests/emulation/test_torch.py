@@ -29,6 +29,11 @@ def test_parameters_views_and_copies_stay_on_their_device():
     assert not host.any()
 
 
+def test_a_checkpoint_loads_onto_either_device(tmp_path):
+    torch.save(ones(), path := tmp_path / "x.pt")
+    assert [torch.load(path, where).is_cuda for where in ("cuda", "cpu")] == [True, False]
+
+
 def test_the_default_device(request):
     request.addfinalizer(lambda: torch.set_default_device(None))
     with torch.device("cuda"):

@@ -107,17 +107,17 @@ if __name__ == "__main__":
 
 @pytest.mark.gpu
 def test_tilekit_run_compares(python):
-    budget = "--compare-mib", "2", "--compare-seconds", "1"
+    budget = "--compare-mib", "2", "--compare-seconds", "4"
     stderr = python(
         "-m", "tilekit", "run", "--compare", *budget, "script.py", script=PROGRAM
     ).stderr
     for line in [
-        r"within 2 MiB for a launch and 1 s for a kernel",
+        r"within 2 MiB for a launch and 4 s for a kernel",
         r"softmax .*: 1 launch\(es\), 1 distinct: 1 agree; 0 finding",
         r"gradient .*: 1 agree within rounding noise;",
         r"bump .*: 6 launch.*3 distinct: 1 agree, 1 left out \(captured.*, 1 left out \(over 2 MiB",
         r"ticket .*`out` depends on the order of blocks",
-        r"slow .*1 left out \(over 1 s\)",
+        r"slow .*1 left out \(over 4 s\)",
     ]:
         assert re.search(line, stderr), stderr
 
@@ -125,7 +125,7 @@ def test_tilekit_run_compares(python):
 @pytest.mark.gpu
 def test_the_plugin_compares_under_xdist(python):
     command = "-m", "pytest", "-p", "pytest_tilekit", "--tilekit-compare", "-n2", "script.py"
-    result = python(*command, "--tilekit-compare-seconds=1", script=PROGRAM, check=False)
+    result = python(*command, "--tilekit-compare-seconds=4", script=PROGRAM, check=False)
     assert result.returncode == 1 and "2 passed" in result.stdout, result.stdout
     for line in [
         r"out-of-bounds: an unchecked index",

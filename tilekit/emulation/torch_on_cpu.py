@@ -41,6 +41,14 @@ def _generator(real: Any) -> Any:
     return Generator
 
 
+def _loaded(storage: Any, location: str) -> Any:
+    """What torch.load makes of a storage that is due on a GPU."""
+    if not location.startswith("cuda"):
+        return None
+    storage._tilekit_cuda = True
+    return storage
+
+
 def _explaining(start_cuda: Callable[[], None]) -> Callable[[], None]:
     def start() -> None:
         try:
@@ -83,6 +91,7 @@ def install(patches: Patches, torch: Any, gpu: Gpu) -> None:
         "default_stream": Stream.null,
         "mem_get_info": (gpu.memory,) * 2,
         "memory_stats": defaultdict(int),
+        "memory_summary": "",
         **dict.fromkeys(_NO_BYTES, 0),
         **dict.fromkeys(_IDLE),
     }
@@ -118,4 +127,7 @@ def install(patches: Patches, torch: Any, gpu: Gpu) -> None:
             patches.attribute(torch.accelerator, name, getattr(torch.cuda, same))
     for name in ("range_push", "range_pop", "mark"):
         patches.attribute(torch.cuda.nvtx, name, nothing)
+    patches.attribute(Stream, "device", torch.device("cuda", 0))
+    loaders = [(0, nothing, _loaded), *torch.serialization._package_registry]
+    patches.attribute(torch.serialization, "_package_registry", loaders)
     patches.attribute(torch, "Generator", _generator(torch.Generator))

@@ -61,21 +61,19 @@ class _OutOfTime(Exception):
 class _Repeat(Observer):
     """Keeps a repeated launch silent, and within its kernel's time."""
 
-    def __init__(self, tally: Tally, seconds: float) -> None:
-        self._tally, self._seconds = tally, seconds
+    def __init__(self, deadline: float) -> None:
+        self._deadline = deadline
 
     def start(self, launch: Run, plan: Plan, written: set[int]) -> None:
         launch.quiet = launch.memory.forgiving = True
-        self._begun = time.monotonic() - self._tally.seconds
 
     def before(self, op: Op, group: Group, operands: Sequence[Array]) -> None:
-        self._tally.seconds = time.monotonic() - self._begun
-        if self._tally.seconds > self._seconds:
+        if time.monotonic() > self._deadline:
             raise _OutOfTime
 
 
 class Comparison:
-    """`mib` bounds the arrays of one launch, and `seconds` the interpreting of one kernel."""
+    """`mib` bounds the arrays of one launch, and `seconds` the time spent on one kernel."""
 
     def __init__(self, mib: float, seconds: float, padding: str | None) -> None:
         self.mib, self.seconds = mib, seconds
@@ -138,7 +136,10 @@ class Comparison:
             theirs = {view.name: copy.on_host() for view, copy in copies.items()}
         finally:  # after a fault on the GPU, the findings are what explains it
             with self._lock:
-                tally.outcomes[self._outcome(replay, theirs, tally)] += 1
+                started = time.monotonic()
+                deadline = started + self.seconds - tally.seconds
+                tally.outcomes[self._outcome(replay, theirs, tally, deadline)] += 1
+                tally.seconds += time.monotonic() - started
 
     def _obstacle(self, launcher: Launcher, arguments: Arguments, tally: Tally) -> str | None:
         if arguments.device < 0:
@@ -153,11 +154,13 @@ class Comparison:
             return f"over {self.mib:g} MiB"
         return f"over {self.seconds:g} s" if tally.seconds > self.seconds else None
 
-    def _outcome(self, replay: Replay, theirs: Results | None, tally: Tally) -> str:
+    def _outcome(
+        self, replay: Replay, theirs: Results | None, tally: Tally, deadline: float
+    ) -> str:
         try:
             with (
                 modes.changed(padding=self._padding),
-                modes.observing(partial(_Repeat, tally, self.seconds)),
+                modes.observing(partial(_Repeat, deadline)),
             ):
                 ours = replay.run("reference")
                 if theirs is None:
