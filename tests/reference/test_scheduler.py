@@ -140,3 +140,81 @@ def test_ctrl_c_stops_a_launch_that_shows_progress(monkeypatch):
             endless[3](zeros(1), 1)
     finally:
         signal.signal(signal.SIGINT, previous)
+
+
+def look(flags, index):
+    return ct.load(flags, (index,), (), memory_order=ACQUIRE, memory_scope=ct.MemoryScope.DEVICE)
+
+
+@pytest.mark.parametrize("form", ["while", "break", "no branch"])
+@pytest.mark.parametrize("blocks", [2, 700])
+def test_a_short_wait_lets_the_others_run_however_it_is_written(form, blocks):
+    @tile_kernel
+    def wait(flag, seen, FORM: ct.Constant[str]):
+        found = 0
+        if ct.bid(0) == 0:
+            if FORM == "while":
+                tries = 0
+                while found == 0 and tries < 20:
+                    found, tries = look(flag, 0), tries + 1
+            else:
+                for _ in range(20):
+                    found = look(flag, 0)
+                    if FORM == "break" and found == 1:
+                        break
+            ct.store(seen, (0,), found)
+        elif ct.bid(0) == ct.num_blocks(0) - 1:
+            ct.atomic_xchg(flag, 0, 1)
+
+    wait[blocks](zeros(1), seen := zeros(1), form)
+    assert seen == 1
+
+
+def test_a_wait_that_gives_up_can_free_another():
+    @tile_kernel
+    def relay(flags, out):
+        tries = 0
+        while look(flags, ct.bid(0)) == 0 and (ct.bid(0) == 0 or tries < 500):
+            tries += 1
+        ct.atomic_xchg(flags, 0, 1)
+        ct.store(out, (ct.bid(0),), tries)
+
+    relay[2](zeros(2), out := zeros(2))
+    assert out[1] == 500 and out[0] > 0
+
+
+@pytest.mark.parametrize("period", [2, 7, 1000])
+def test_a_deadlock_of_any_period(period):
+    @tile_kernel
+    def in_turn(flags):
+        i = 0
+        while look(flags, i) == 0:
+            i = (i + 1) % flags.shape[0]
+
+    with pytest.raises(TilekitError, match="Deadlock: 3 block"):
+        in_turn[3](zeros(period))
+
+
+def test_blocks_that_go_in_circles_while_they_write():
+    @tile_kernel
+    def polite(locks):
+        done = False
+        while not done:
+            if ct.atomic_cas(locks, 0, 0, 1) == 0:
+                done = ct.atomic_cas(locks, 1, 0, 1) == 0
+                ct.atomic_xchg(locks, 0, 0)
+
+    with pytest.raises(TilekitError, match="Deadlock: 2 block"):
+        polite[2](np.int32([0, 1]))
+
+
+def test_a_wait_on_a_plain_load_is_explained():
+    @tile_kernel
+    def wait(flag, out):
+        spins = 0
+        while ct.load(flag, (0,), ()) == 0:
+            spins += 1
+        ct.store(out, (0,), spins)
+
+    with pytest.raises(TilekitError, match="Deadlock.*memory_order"):
+        wait[1](zeros(1), zeros(1))

@@ -10,12 +10,13 @@ import numpy as np
 from ..errors import InvalidKernelError
 from ..ir import Function, Op, Value
 from ..ir.flow import BasicBlock, Flow
-from ..ir.kinds import ACCESSES
 from .ops import GROUPED, PURE
 from .simplify import simplify
+from .waits import Watch, watches
 
-BATCH_BYTES = 512 << 10
-"""The size of a batch's largest temporary. Larger ones fall out of the cache."""
+BATCH_BYTES = 2 << 20
+"""The size of a batch's largest temporary. Larger ones fall out of the cache, and smaller ones
+spend their time in Python."""
 _MOST_LANES, _MOST_WAITING_LANES = 8192, 256
 
 
@@ -43,8 +44,8 @@ class Code:
     condition: int | None
     source: Op | None
     live: tuple[int, ...]
-    polled: tuple[int, ...] | None = None
-    """At the end of a loop that waits on memory: the live values that steer the block."""
+    watch: Watch | None = None
+    """At the end of a loop that may wait, or never end."""
 
 
 def _getter(values: Sequence[Value]) -> Callable[[list[Any]], Sequence[Any]]:
@@ -76,9 +77,10 @@ class Plan:
             self._fold_constants()
         live = self._live_values()
         self.code = [self._code(block, live) for block in flow.blocks]
-        for head, latch in flow.while_loops:
-            self.code[latch.number].polled = self._polled(head, latch, live[head])
+        for latch, watch in watches(flow, live):
+            self.code[latch.number].watch = watch
         self.batch = self._batch()
+        self.multiplies = any(op.name.startswith("mma") for op in self.ops)
 
     def _fold_constants(self) -> None:
         for block in self.flow.blocks:
@@ -146,21 +148,6 @@ class Plan:
         condition = block.condition.slot if block.condition else None
         return Code(steps[::-1], jumps, condition, block.source, _slots(live[block] - self._fixed))
 
-    def _polled(
-        self, head: BasicBlock, latch: BasicBlock, live: set[Value]
-    ) -> tuple[int, ...] | None:
-        body = self.flow.blocks[head.number : latch.number]
-        accesses = [op for block in body for op in block.ops if op.name in ACCESSES]
-        deciding = self.flow.influences(s.condition for s in body if s.condition)
-        if not any(value in deciding for op in accesses for value in op.results):
-            return None
-        for op in accesses:
-            op.attributes["polling"] = True
-        # The counters of outer loops tell one visit to this loop from the next.
-        deciding |= self.flow.influences(s.condition for s in self.flow.blocks if s.condition)
-        deciding |= self.flow.influences(value for op in accesses for value in op.operands)
-        return _slots(deciding & live - self._fixed)
-
     def _batch(self) -> int:
         largest = max(
             (
@@ -170,5 +157,5 @@ class Plan:
             ),
             default=1,
         )
-        waits = any(code.polled is not None for code in self.code)
+        waits = any(code.watch and code.watch.polls for code in self.code)
         return max(1, min(BATCH_BYTES // largest, _MOST_WAITING_LANES if waits else _MOST_LANES))

@@ -1,6 +1,8 @@
 """A kernel's bytecode, decoded and planned once, to run any number of times."""
 
+import ctypes
 import math
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 
@@ -24,7 +26,10 @@ Parameter = Buffer | Table | bool | int | float
 def _keep_temporaries_mapped() -> None:
     """Once glibc has freed a block this large, it stops returning each batch's temporaries to the
     system and faulting them in again, which makes an elementwise kernel four times slower."""
-    np.empty(30 << 20, np.uint8)
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = ctypes.c_void_p
+        libc.free(ctypes.c_void_p(libc.malloc(30 << 20)))
 
 
 class Program:

@@ -1,9 +1,12 @@
 """Decides which blocks run next, lets waiting blocks step aside, and notices deadlock."""
 
+import hashlib
 import math
 import random
-from collections import deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,28 +18,58 @@ from .machine import advance
 from .observer import Observer
 from .plan import Code, Plan
 
-_PATIENCE = 256
-"""Rounds of a loop that polls memory, and keeps changing, before other blocks get a turn."""
+_PATIENCE, _PATIENCE_OF_A_WAIT = 256, 4
+"""Rounds of a loop before other blocks get a turn."""
+_MOST_FOLLOW_UPS = 4096
+_DIGEST_BYTES_PER_SWEEP = 1 << 16
+_AWAKE = -1
 
 
-class _Round(NamedTuple):
-    """The state of a group at the end of one round of a polling loop."""
+class _Cycle:
+    """Brent's method: it notices a repeated state of any period, and remembers one."""
 
+    def __init__(self, state: Any) -> None:
+        self.saved, self.steps = state, 0
+
+    def repeats(self, state: Any) -> bool:
+        if state == self.saved:
+            return True
+        self.steps += 1
+        if not self.steps & self.steps - 1:
+            self.saved = state
+        return False
+
+
+@dataclass(slots=True)
+class _Rounds:
+    """What one group has done in one loop."""
+
+    count: int = 0
+    """Since it last stepped aside."""
+    version: int = _AWAKE
+    cycle: _Cycle | None = None
+    """Of its states while memory has had that version."""
+
+
+class _Parked(NamedTuple):
+    group: Group
+    latch: Code
     version: int
-    state: list[bytes]
-    number: int
+    """It has nothing new to see until memory moves past this."""
+    is_stuck: bool = False
+    """Otherwise it may still give up by itself, as a wait with a timeout does."""
 
 
-def batches(count: int, size: int, seed: int | None) -> Iterator[Array]:
+def batches(total: int, size: int, seed: int | None) -> Iterator[Array]:
     """Block numbers. Seed 0 runs them singly and backwards; others shuffle and vary the size."""
     if seed is None:
-        for start in range(0, count, size):
-            yield np.arange(start, min(start + size, count))
+        for start in range(0, total, size):
+            yield np.arange(start, min(start + size, total))
         return
-    order = np.random.default_rng(seed).permutation(count) if seed else np.arange(count)[::-1]
+    order = np.random.default_rng(seed).permutation(total) if seed else np.arange(total)[::-1]
     sizes, start = random.Random(seed), 0
-    largest = max(1, min(size, count // 4)) if seed else 1
-    while start < count:
+    largest = max(1, min(size, total // 4)) if seed else 1
+    while start < total:
         end = start + round(largest ** sizes.random())
         yield order[start:end]
         start = end
@@ -53,29 +86,65 @@ class Scheduler:
     ) -> None:
         self.on_finished = on_finished
         self.launch, self.plan, self.values, self.observers = launch, plan, values, observers
-        self.rounds: dict[tuple[int, int], _Round] = {}
-        self.stuck: list[tuple[int, Code, Group]] = []
-        """Groups that repeat themselves until memory moves past the given version."""
-        self.yielded: deque[Group] = deque()
+        self.rounds: dict[tuple[int, int], _Rounds] = defaultdict(_Rounds)
+        self.parked: list[_Parked] = []
 
     def run(self) -> None:
         keepers = [observer for observer in self.observers if observer.keeps_notes]
-        for blocks in batches(math.prod(self.launch.grid), self.plan.batch, self.launch.seed):
+        grid, size, started = self.launch.grid, self.plan.batch, 0
+        if self.plan.multiplies and size // 4 <= grid[0] < size:
+            size = grid[0]  # a row of the grid shares one factor, which makes one large GEMM
+        for blocks in batches(math.prod(grid), size, self.launch.seed):
             notes: dict[object, list[Any]] = {o: [None] * len(self.values) for o in keepers}
-            self._drain(Group(self.launch, blocks, self.values.copy(), notes))
-            self._resume_waiting()
-        while self.yielded:
-            self._resume_waiting()
-        if self.stuck:
-            raise self._deadlock()
+            self._follow(Group(self.launch, blocks, self.values.copy(), notes))
+            # Waking everyone after every batch would make a barrier quadratic.
+            if (started := started + 1) >= len(self.parked) - started:
+                self._sweep()
+                started = 0
+        if self.parked:
+            self._finish()
 
-    def _resume_waiting(self) -> None:
-        for _ in range(len(self.yielded)):
-            self._drain(self.yielded.popleft())
-        memory = self.launch.memory
-        while woken := [group for version, _, group in self.stuck if version != memory.version]:
-            self.stuck = [entry for entry in self.stuck if entry[0] == memory.version]
-            self._drain(*woken)
+    def _finish(self) -> None:
+        """Every block has started. Runs the parked ones until they end, or all go in circles."""
+        memory, cycle = self.launch.memory, _Cycle(None)
+        changing = [buffer.flat for buffer in memory.buffers if not buffer.is_constant]
+        interval = 1 + sum(flat.nbytes for flat in changing) // _DIGEST_BYTES_PER_SWEEP
+        for sweep in count(1):
+            if not self.parked:
+                return
+            if all(entry.version == memory.version for entry in self.parked):
+                if all(entry.is_stuck for entry in self.parked):
+                    raise self._deadlock()
+                self.parked = [e if e.is_stuck else e._replace(version=_AWAKE) for e in self.parked]
+            elif not sweep % (interval * _PATIENCE_OF_A_WAIT):
+                # Blocks can also go in circles while they write, as when they trade locks.
+                states = [(e.group.place, _state(e.group, e.latch)) for e in self.parked]
+                if cycle.repeats((states, [hashlib.sha1(flat.data).digest() for flat in changing])):
+                    raise self._deadlock()
+            self._sweep()
+
+    def _sweep(self) -> None:
+        """Goes the other way each time, since a chain of waits may run either way."""
+        entries, self.parked = self.parked[::-1], []
+        for entry in entries:
+            if entry.version == self.launch.memory.version:
+                self.parked.append(entry)
+            else:
+                self._follow(entry.group)
+
+    def _follow(self, group: Group) -> None:
+        """Runs a group, and stays with it while its blocks make way for each other."""
+        groups, others = [group], len(self.parked)
+        for _ in range(_MOST_FOLLOW_UPS):
+            lanes = sum(len(group.blocks) for group in groups)
+            self._drain(*groups)
+            if not (own := self.parked[others:]):
+                return
+            has_news = any(_AWAKE != entry.version != self.launch.memory.version for entry in own)
+            if not has_news and sum(len(entry.group.blocks) for entry in own) == lanes:
+                return
+            groups, self.parked[others:] = [entry.group for entry in own], []
+        self._drain(*groups)
 
     def _drain(self, *groups: Group) -> None:
         """Runs groups until each of their blocks has returned or is waiting."""
@@ -86,8 +155,11 @@ class Scheduler:
             visit(group.place)
             successors = advance(group, code, self.observers)
             self.on_finished(0 if successors else len(group.blocks))
-            if code.polled is None or not self._steps_aside(group, code):
+            if code.watch is None:
                 ready += successors
+            else:  # a counted loop's last basic block also lets blocks out
+                again = code.jumps[0].target
+                ready += [g for g in successors if g.place != again or not self._parks(g, code)]
 
     def _take_earliest(self, ready: list[Group]) -> Group:
         ready.sort(key=lambda group: group.place)
@@ -98,23 +170,40 @@ class Scheduler:
             group.absorb(ready.pop(0), self.plan.code[group.place].live)
         return group
 
-    def _steps_aside(self, group: Group, latch: Code) -> bool:
-        assert latch.polled is not None
-        version, key = self.launch.memory.version, (group.place, int(group.blocks[0]))
-        state = [group.blocks.tobytes(), *(group.values[slot].tobytes() for slot in latch.polled)]
-        last = self.rounds.get(key)
-        self.rounds[key] = this = _Round(version, state, last.number + 1 if last else 1)
-        if last and last.version == version and last.state == state:
-            self.stuck.append((version, latch, group))
-        elif this.number % _PATIENCE == 0:
-            self.yielded.append(group)
-        else:
+    def _parks(self, group: Group, latch: Code) -> bool:
+        """Called after each round of a watched loop."""
+        assert latch.watch is not None
+        rounds, version = self.rounds[group.place, int(group.blocks[0])], self.launch.memory.version
+        rounds.count += 1
+        is_due = rounds.count >= (_PATIENCE_OF_A_WAIT if latch.watch.rereads else _PATIENCE)
+        if not (is_due or latch.watch.polls):
             return False
-        return True
+        state, is_quiet = _state(group, latch), rounds.version == version
+        if not (is_quiet and rounds.cycle):
+            rounds.version, rounds.cycle, is_stuck = version, _Cycle(state), False
+        else:
+            is_stuck = rounds.cycle.repeats(state)
+        is_idle = is_stuck or (is_quiet and latch.watch.rereads)
+        if is_idle or is_due:
+            rounds.count = 0
+            if is_stuck or latch.watch.polls:
+                self.parked.append(_Parked(group, latch, version if is_idle else _AWAKE, is_stuck))
+                return True
+        return False
 
     def _deadlock(self) -> DeadlockError:
-        waiting = sum(len(group.blocks) for _, _, group in self.stuck)
-        _, latch, group = self.stuck[0]
+        waiting = sum(len(entry.group.blocks) for entry in self.parked)
+        group, latch, *_ = min(self.parked, key=lambda entry: entry.group.blocks[0])
         assert latch.source is not None
         message = f"Deadlock: {waiting} block(s) wait for a write that no block is left to make"
+        if latch.watch and not latch.watch.polls:
+            message = (
+                f"Deadlock: {waiting} block(s) repeat a loop that reads nothing new. cuTile moves a"
+                " plain load out of a loop, so wait with an atomic, or a load with a memory_order"
+            )
         return DeadlockError(group.describe(latch.source, 0, message))
+
+
+def _state(group: Group, latch: Code) -> list[bytes]:
+    assert latch.watch is not None
+    return [group.blocks.tobytes(), *(group.values[slot].tobytes() for slot in latch.watch.state)]

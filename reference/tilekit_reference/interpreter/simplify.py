@@ -29,6 +29,8 @@ def simplify(function: Function, observed: bool) -> None:
     simplifier.region(function.body, {})
     function.body.ops[:0] = [value.op for value in simplifier.constants.values() if value.op]
     _remove_unused(function.body, set())
+    for op in function.body.walk():
+        op.attributes["observed"] = observed
 
 
 class _Simplifier:
@@ -178,6 +180,7 @@ def _remove_unused(region: Region, used: set[Value]) -> None:
     for op in reversed(region.ops):
         if op.name in PURE and used.isdisjoint(op.results):
             continue
+        op.attributes["unread"] = used.isdisjoint(op.results)
         for inner in op.regions:
             _remove_unused(inner, used)
         used.update(op.operands)

@@ -42,8 +42,8 @@ class Flow:
     def __init__(self, function: Function) -> None:
         self.function = function
         self.blocks: list[BasicBlock] = []
-        self.while_loops: list[tuple[BasicBlock, BasicBlock]] = []
-        """The first and last basic block of each loop that has no counter."""
+        self.loops: list[tuple[BasicBlock, BasicBlock]] = []
+        """The first and last basic block of each loop. A counted loop's last has a condition."""
         self._begin(BasicBlock())
         self._region(function.body, _Exits())
         self._sources: dict[Value, list[Value]] = defaultdict(list)
@@ -120,12 +120,13 @@ class Flow:
         self._begin(latch)
         self._jump(head, latch.parameters)
         self._begin(after)
-        self.while_loops.append((head, latch))
+        self.loops.append((head, latch))
 
     def _for(self, op: Op) -> None:
         (body,), (start, stop, step, *initial) = op.regions, op.operands
         index, *carried = body.arguments
         head, latch = BasicBlock(body.arguments), BasicBlock(self._fresh(carried))
+        self.loops.append((head, latch))
         after = BasicBlock(op.results)
 
         def emit(name: str, type: Tile, *operands: Value, **attributes: object) -> Value:

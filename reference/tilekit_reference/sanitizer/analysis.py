@@ -37,7 +37,8 @@ def _hoisted_loads(flow: Flow) -> dict[Location, str]:
     targets = {edge.target for block in flow.blocks for edge in block.edges}
     helpers = [
         (latch.source.location, head.number, latch.number)
-        for head, latch in flow.while_loops
+        for head, latch in flow.loops
+        if latch.condition is None
         if latch not in targets and latch.source and len(latch.source.location) > 1
     ]
     remarks = {}
