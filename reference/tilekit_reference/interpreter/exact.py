@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..ir.elements import F32, F64, Array, Element
+from ..ir.elements import BF16, F16, F32, F64, Array, Element
 from .floats import narrow
 
 _NEAREST: dict[str, Callable[..., Any]] = {
@@ -24,7 +24,9 @@ _NEAREST: dict[str, Callable[..., Any]] = {
     "fma": lambda x, y, z: x * y + z,
     "sqrt": np.sqrt,
 }
-_DROPPED_BY_F32, _F32_TIE = (1 << 29) - 1, 1 << 28
+_F32_TIE = 1 << 31
+"""The 29 bits of a float64 that float32 drops, moved to the top of 32."""
+_CHUNK = 8192
 
 
 def compute(name: str, element: Element, rounding: str, *operands: Array) -> Array:
@@ -35,6 +37,12 @@ def compute(name: str, element: Element, rounding: str, *operands: Array) -> Arr
         return _by_rationals(name, rounding, *operands)
     if name == "fma" and rounding == "even" and element is F32:
         return _fma_f32(*operands)
+    if name == "fma" and rounding == "even" and element in (F16, BF16):
+        return _fma_16(element, *operands)
+    return _by_float64(name, element, rounding, *operands)
+
+
+def _by_float64(name: str, element: Element, rounding: str, *operands: Array) -> Array:
     wide = [operand.astype(np.float64) for operand in operands]
     if terms := _as_sum(name, *wide):
         return narrow(_signed_zero(_sum_to_odd(*terms), *terms, rounding), element, rounding)
@@ -70,35 +78,74 @@ def _sum_to_odd(x: Array, y: Array) -> Array:
 
 
 def _fma_f32(x: Array, y: Array, z: Array) -> Array:
-    total = x.astype(np.float64) * y.astype(np.float64) + z.astype(np.float64)
+    total = np.empty(np.broadcast_shapes(x.shape, y.shape, z.shape))
+    total[...] = x
+    total *= y
+    total += z
     result = total.astype(np.float32)
     # Rounding twice goes wrong only on a tie, and ties lie elsewhere among the subnormals.
-    doubtful = total.view(np.int64).astype(np.int32) & _DROPPED_BY_F32 == _F32_TIE
-    tiny = np.abs(result) <= np.float32(2.0**-126)
-    if tiny.any():
-        doubtful |= tiny & (total != 0)
+    doubtful = total.view(np.uint64).astype(np.uint32) << 3 == _F32_TIE
+    if not np.abs(result).min() > np.float32(2.0**-126):
+        doubtful |= (np.abs(result) <= np.float32(2.0**-126)) & (total != 0)
     if doubtful.any():
-        x, y, z = (v[doubtful].astype(np.float64) for v in np.broadcast_arrays(x, y, z))
-        result[doubtful] = _sum_to_odd(x * y, z)
+        chosen = np.unravel_index(np.flatnonzero(doubtful), result.shape)
+        x, y, z = (v[chosen].astype(np.float64) for v in np.broadcast_arrays(x, y, z))
+        result[chosen] = _sum_to_odd(x * y, z)
+    return result
+
+
+def _fma_16(element: Element, x: Array, y: Array, z: Array) -> Array:
+    """The product is exact in float32, so only a sum that lands on a tie can round wrongly."""
+    assert element.format is not None
+    total = (product := x * y) + z
+    result, tie = narrow(total, element), 1 << 22 - element.format.mantissa_bits
+    magnitude = np.abs(total)
+    doubtful = total.view(np.uint32) & 2 * tie - 1 == tie
+    # Subnormals have their ties elsewhere, and a bfloat16 product can underflow or overflow.
+    doubtful |= ~(magnitude < np.inf) | (magnitude < (2.0**-14 if element is F16 else 2.0**-100))
+    if doubtful.any():
+        doubtful &= (x != 0) & (y != 0) | np.isnan(product)
+        chosen = (v[doubtful] for v in np.broadcast_arrays(x, y, z))
+        result[doubtful] = _by_float64("fma", element, "even", *chosen)
     return result
 
 
 def _halves(x: Array) -> tuple[Array, Array]:
-    scaled = x * (2.0**27 + 1)
-    high = scaled - (scaled - x)
+    """Two numbers of at most 26 bits. Adding half a step and cutting rounds to nearest."""
+    high = (x.view(np.int64) + (1 << 26) & -1 << 27).view(np.float64)
     return high, x - high
 
 
 def _fma_f64(x: Array, y: Array, z: Array) -> Array:
+    """In pieces, so that its many temporaries stay in the cache."""
+    full = np.broadcast_arrays(x, y, z)
+    flat, result = [operand.ravel() for operand in full], np.empty(full[0].size)
+    for start in range(0, len(result), _CHUNK):
+        result[start : start + _CHUNK] = _fma_piece(*(v[start : start + _CHUNK] for v in flat))
+    return result.reshape(full[0].shape)
+
+
+def _fma_piece(x: Array, y: Array, z: Array) -> Array:
     """Boldo and Melquiond's emulation, which holds away from overflow and underflow."""
-    x, y, z = np.broadcast_arrays(x, y, z)
     product = x * y
     (x_high, x_low), (y_high, y_low) = _halves(x), _halves(y)
-    error = x_high * y_high - product + x_high * y_low + x_low * y_high + x_low * y_low
+    error = x_high * y_high
+    error -= product
+    x_high *= y_low
+    y_high *= x_low
+    x_low *= y_low
+    for term in (x_high, y_high, x_low):
+        error += term
     total, carry = _two_sum(z, product)
-    result = np.where(error == 0, total, total + _sum_to_odd(carry, error))
-    extreme = ~np.isfinite(result) | ((np.abs(product) < 2.0**-900) & (x != 0) & (y != 0))
-    if extreme.any():
+    result = total + (rest := carry + error)
+    # The rest's own rounding matters only where it left so few bits that the sum can be a tie.
+    if (doubtful := np.flatnonzero(rest.view(np.uint64) << 32 == 0)).size:
+        own, own_error = total[doubtful], error[doubtful]
+        result[doubtful] = np.where(
+            own_error == 0, own, own + _sum_to_odd(carry[doubtful], own_error)
+        )
+    if not (np.abs(product).min() >= 2.0**-900 and np.isfinite(result).all()):
+        extreme = ~np.isfinite(result) | ((np.abs(product) < 2.0**-900) & (x != 0) & (y != 0))
         result[extreme] = _by_rationals("fma", "even", x[extreme], y[extreme], z[extreme])
     return result
 

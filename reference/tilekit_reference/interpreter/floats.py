@@ -8,6 +8,7 @@ import numpy as np
 from ..ir.elements import BF16, E8M0, F16, F32, F64, TF32, Array, Element, FloatFormat
 
 SMALLEST_NORMAL_F32 = np.float32(2.0**-126)
+_WORTH_A_TABLE = 1024
 _TO_INTEGER: dict[str, Callable[[Array], Array]] = {
     "even": np.rint,
     "zero": np.trunc,
@@ -22,10 +23,17 @@ def widen(stored: Array, element: Element) -> Array:
     if stored.dtype.kind == "f":
         return stored
     if element is BF16:
-        bits = stored.astype(np.uint32)
+        bits = _packed(stored).astype(np.uint32)
         bits <<= 16
         return bits.view(np.float32)
-    return _values(element.format).take(stored, mode="wrap")
+    return _values(element.format).take(_packed(stored), mode="wrap")
+
+
+def _packed(tile: Array) -> Array:
+    """NumPy converts short strided rows slowly, and copies them fast if each is one element."""
+    if tile.flags.c_contiguous or tile.size < _WORTH_A_TABLE or tile.strides[-1] != tile.itemsize:
+        return tile
+    return tile.view(f"V{tile.shape[-1] * tile.itemsize}").copy().view(tile.dtype)
 
 
 def narrow(values: Array, element: Element, rounding: str = "even") -> Array:
@@ -39,11 +47,22 @@ def narrow(values: Array, element: Element, rounding: str = "even") -> Array:
             return values.astype(np.float16).view(np.uint16)
         if element is BF16 and values.dtype == np.float32:
             return _to_bfloat16(values)
+    if element.bits <= 8 and values.dtype == np.float32 and values.size >= _WORTH_A_TABLE:
+        # The high half with a sticky last bit keeps all that so short a mantissa depends on.
+        bits = values.view(np.uint32)
+        return _narrowed(element, rounding).take((bits & 0xFFFF) + 0xFFFF >> 16 | bits >> 16)
     assert element.format is not None
     rounded = _round(values.astype(np.float64), element.format, rounding, element.bits <= 8)
     if element.bits <= 8:
         return _encode(rounded, element.format)
     return narrow(rounded.astype(np.float32), F32 if element is TF32 else element)
+
+
+@cache
+def _narrowed(element: Element, rounding: str) -> Array:
+    """For each high half of a float32."""
+    with np.errstate(all="ignore"):
+        return narrow(widen(np.arange(1 << 16), BF16).astype(np.float64), element, rounding)
 
 
 def _to_bfloat16(values: Array) -> Array:

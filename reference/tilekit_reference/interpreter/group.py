@@ -63,6 +63,8 @@ class Group:
 
     def coordinates(self) -> list[Array]:
         coordinates, rest = [], self.blocks
+        if self.launch.grid[1:] == (1, 1):
+            return [rest.astype(np.int32), *np.zeros((2, 1), np.int32)]
         for size in self.launch.grid:
             if len(rest) > 1 and rest.min() == rest.max():
                 rest = rest[:1]

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from itertools import accumulate
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from ...ir.elements import F32, Array, Element
+from ...ir.elements import BF16, F32, Array, Element
 from ..floats import flush, narrow, widen
 
 _UFUNCS = {
@@ -35,12 +37,15 @@ class Update:
             found = memory[offsets]
             memory[offsets] = self._once(found, *operands)
             return found
-        order = np.argsort(offsets, kind="stable")
+        # NumPy sorts 16-bit keys by radix, which is several times faster.
+        order = np.argsort(
+            offsets.astype(np.uint16) if len(memory) <= 1 << 16 else offsets, kind="stable"
+        )
         ordered = offsets[order]
         starts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]]))
         counts = np.diff(starts, append=len(order))
         found = np.empty(len(order), memory.dtype)
-        crowded = (counts > _CROWD) & (self.mode != "addf" or self.element.bits > 16)
+        crowded = counts > _CROWD
         for start, count in zip(starts[crowded], counts[crowded], strict=True):
             lanes, cell = order[start : start + count], ordered[start : start + 1]
             history = self._history(memory[cell], *(operand[lanes] for operand in operands))
@@ -53,6 +58,19 @@ class Update:
             unfinished = starts + 1 < ends
             starts, ends = starts[unfinished] + 1, ends[unfinished]
         return found
+
+    def apply_unread(self, memory: Array, offsets: Array, *operands: Array) -> None:
+        """As `apply`, and far faster, where nothing reads what the updates found."""
+        element = self.element
+        may_flush = element is F32 and (_may_flush(operands[0]) or _may_flush(memory[offsets]))
+        if self.mode not in _UFUNCS or may_flush:
+            self.apply(memory, offsets, *operands)
+        elif element.format and element.bits == 16:
+            np.add.at(sums := memory.view(_native(element)), offsets, operands[0].view(sums.dtype))
+            memory[offsets] = _canonical(sums[offsets], element)
+        else:
+            dtype = memory.dtype if self.mode in ("umax", "umin") else element.dtype
+            _UFUNCS[self.mode].at(memory.view(dtype), offsets, operands[0].view(dtype))
 
     def _once(self, old: Array, *operands: Array) -> Array:
         if self.mode == "cas":
@@ -72,6 +90,9 @@ class Update:
         history = np.concatenate([first, operands[0]])
         if self.mode == "xchg":
             return history
+        if self.mode == "addf" and self.element.bits == 16:  # each sum is rounded before the next
+            sums = np.add.accumulate(history.view(_native(self.element)))
+            return np.concatenate([first, _canonical(sums[1:], self.element)])
         ufunc = _UFUNCS[self.mode]
         return self._on_numbers(
             lambda values: ufunc.accumulate(values, dtype=values.dtype), history
@@ -89,3 +110,18 @@ class Update:
         else:
             result = function(*stored)
         return result.view(bits[0].dtype)
+
+
+def _may_flush(bits: Array) -> bool:
+    """Sums of float32 numbers that are 0 or at least 2^-100 are never subnormal."""
+    return bool(((bits << 1) - 1 < 27 << 24).any())
+
+
+def _native(element: Element) -> Any:
+    return ml_dtypes.bfloat16 if element is BF16 else np.float16
+
+
+def _canonical(values: Array, element: Element) -> Array:
+    """As stored, with the NaN that `narrow` gives."""
+    bits = values.view(np.uint16)
+    return np.where(bits & 0x7FFF > 0x7F80, np.uint16(0x7FFF), bits) if element is BF16 else bits

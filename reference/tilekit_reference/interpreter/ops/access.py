@@ -108,20 +108,24 @@ def _atomic(op: Op) -> Execute:
     locate, tile, inputs = locator(op), accessed_tile(op), op.positions("expected", "value")
     update = Update(op.attributes.get("mode", "cas"), tile.element)
     undefined = _undefined(tile.element)
+    is_unread = op.attributes["unread"] and not op.attributes["observed"]
 
     def atomic(group: Group, *operands: Array) -> Array:
         memory, shape = group.launch.memory, (len(group.blocks), *tile.shape)
         values = [unsigned(operands[position]) for position in inputs]
         # A masked-off compare-and-swap returns what it expected.
         idle = values[0] if update.mode == "cas" else undefined
-        found = np.broadcast_to(idle, shape).copy()
+        found = np.broadcast_to(idle, shape)
+        found = found if is_unread else found.copy()
         for touch in locate(memory, operands).checked_touches():
             flat = touch.buffer.flat
             offsets, *selected = touch.select(shape, *values)
-            before = flat[offsets]
-            old = update.apply(flat, offsets, *selected)
-            touch.place(found, old)
-            memory.version += not np.array_equal(before, flat[offsets])
+            before = flat[offsets] if op.attributes.get("polling") else None
+            if is_unread:
+                update.apply_unread(flat, offsets, *selected)
+            else:
+                touch.place(found, update.apply(flat, offsets, *selected))
+            memory.version += before is None or not np.array_equal(before, flat[offsets])
         return found.view(tile.element.dtype)
 
     return atomic

@@ -7,6 +7,7 @@ import numpy as np
 
 from ...ir import Op
 from ...ir.elements import F32, F64, I1, Array, unsigned
+from . import arg_reduce
 from .floating import extremum
 from .integer import UFUNCS
 from .table import PURE, Execute, expand, pure
@@ -93,6 +94,8 @@ def _along_last_axis(op: Op, algorithm: Callable[[Tiles, Combine], Tiles]) -> Ex
 @pure("reduce")
 def _reduce(op: Op) -> Execute:
     general, ufunc = _along_last_axis(op, _tree), _as_ufunc(op)
+    if find := arg_reduce.shortcut(op):
+        return lambda tile, indices: find(tile, indices) or general(tile, indices)
     if ufunc is None:
         return general if len(op.results) > 1 else lambda *operands: general(*operands)[0]
     axis, shape = op.attributes["axis"] + 1, op.operands[0].type.shape

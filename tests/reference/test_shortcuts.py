@@ -1,0 +1,92 @@
+"""The interpreter's fast ways give the bits of its general ones."""
+
+from fractions import Fraction
+
+import cuda.tile as ct
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16, finfo, float8_e4m3fn, float8_e5m2
+
+from hardware.cases import kernel_from
+from tilekit import tile_kernel
+from tilekit.testing.values import random_values
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def assert_same(a, b):
+    with np.errstate(all="ignore"):
+        is_nan = np.isnan(a.astype(float)) & np.isnan(b.astype(float))
+    assert ((a.view(f"u{a.itemsize}") == b.view(f"u{b.itemsize}")) | is_nan).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float32, np.int32])
+@pytest.mark.parametrize("is_read", [False, True])
+def test_repeated_atomics_round_after_each_update(rng, dtype, is_read):
+    update = "ct.atomic_add(out, ct.load(index, (0,), (512,)), ct.load(x, (0,), (512,)))"
+    body = f"ct.store(found, (0,), {update})" if is_read else update
+    index, x = rng.integers(0, 3, 512, np.int32), (rng.standard_normal(512) * 9).astype(dtype)
+    out, found, expected = np.zeros(3, dtype), np.zeros_like(x), np.zeros(3, dtype)
+    kernel_from(f"def kernel(index, x, out, found):\n    {body}\n")[1](index, x, out, found)
+    for cell, value, old in zip(index, x, found, strict=True):
+        assert old == expected[cell] or not is_read
+        expected[cell] += value
+    assert_same(out, expected)
+
+
+def test_unread_float32_atomics_still_flush():
+    @tile_kernel
+    def add(x, out):
+        ct.atomic_add(out, ct.zeros((2,), ct.int32), ct.load(x, (0,), (2,)))
+
+    add[1](np.float32([1.5 * 2.0**-126, -(2.0**-126)]), out := np.zeros(1, np.float32))
+    assert out == 0
+
+
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16, np.uint8, np.int8])
+@pytest.mark.parametrize("name", ["argmax", "argmin"])
+def test_argmax_takes_the_first_and_skips_nan(rng, dtype, name):
+    found = f"ct.{name}(ct.load(x, (0, 0), (32, 16)), 0)"
+    kernel = kernel_from(f"def kernel(x, out):\n    ct.store(out, (0,), {found})\n")
+    for finite in (True, False):
+        x, out = random_values(rng, (32, 16), np.dtype(dtype), finite), np.zeros(16, np.int32)
+        kernel[1](x, out)
+        assert out.tolist() == getattr(np, f"nan{name}")(x.astype(float), 0).tolist()
+
+
+@pytest.mark.parametrize("dtype", [float8_e4m3fn, float8_e5m2])
+def test_large_casts_to_fp8_match_small_ones(rng, dtype):
+    @tile_kernel
+    def cast(x, out):
+        ct.store(out, (ct.bid(0),), ct.load(x, (ct.bid(0),), (512,)).astype(out.dtype))
+
+    ties = np.arange(1 << 13, dtype=np.uint32) << 19
+    x = (ties + rng.integers(-1, 2, ties.shape).astype(np.uint32)).view(np.float32)
+    large, small = np.zeros((2, len(x)), dtype)
+    cast[len(x) // 512](x, large)
+    for start in range(0, len(x), 512):
+        cast[1](x[start:], small[start:])
+    assert_same(large, small)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float32, np.float64])
+def test_a_fused_multiply_add_is_nearest_beside_ties(rng, dtype):
+    @tile_kernel
+    def fused(x, out):
+        a, b, c = tuple(ct.load(x, (i, 0), (1, 1024)) for i in ct.static_iter(range(3)))
+        ct.store(out, (0, 0), a * b + c)
+
+    bits = finfo(dtype).nmant
+    x = 1 + rng.integers(-4, 5, (3, 1024)) * 2.0 ** -rng.choice(
+        [bits, bits // 2, bits - 1], (3, 1024)
+    )
+    x[0] *= 2.0 ** rng.choice([0, -bits - 1, -bits], 1024)
+    fused[1](x := x.astype(dtype), out := np.zeros((1, 1024), dtype))
+    neighbours = [(out.view(f"i{out.itemsize}") + step).view(dtype)[0] for step in (0, -1, 1)]
+    for column in zip(*x, *neighbours, strict=True):
+        a, b, c, *results = (Fraction(float(value)) for value in column)
+        errors = [abs(a * b + c - result) for result in results]
+        assert errors[0] == min(errors)
