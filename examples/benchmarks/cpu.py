@@ -92,6 +92,14 @@ def milliseconds(run, repeats=7):
     return min(times) * 1e3
 
 
+def mebibytes(run):
+    tracemalloc.start()
+    run()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / 2**20
+
+
 def timed_and_checked(run, expected):
     start = time.perf_counter()
     result = run()
@@ -117,11 +125,9 @@ def measure(name, peers):
             "Pallas": milliseconds(pallas, 3),
         }
     larger = workload(name, 10)[2]
-    row["10x"] = milliseconds(larger, 3)
-    tracemalloc.start()
-    larger()
-    row["10x MiB"] = tracemalloc.get_traced_memory()[1] / 2**20
-    tracemalloc.stop()
+    row |= {"10x": milliseconds(larger, 3), "10x MiB": mebibytes(larger)}
+    with tilekit.sanitize():
+        row |= {"sanitized 10x": milliseconds(larger, 2), "sanitized 10x MiB": mebibytes(larger)}
     return row
 
 

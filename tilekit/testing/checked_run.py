@@ -189,7 +189,7 @@ class CheckedRun:
             found = sum(_is_in(finding, kernel) for finding in self.log.findings)
             yield (
                 f"  {kernel}: {tally.launches} launch(es), {tally.outcomes.total()} distinct:"
-                f" {outcomes}; {found} finding(s)"
+                f" {outcomes or 'none ran'}; {found} finding(s)"
             )
             for outcome, count in tally.outcomes.items():
                 totals[outcome.partition(" ")[0]] += count
