@@ -176,6 +176,8 @@ def branches(x, n, DOUBLE: ct.Constant[bool]):
     for _ in ct.static_iter(range(2)):
         tile = tile * scale
     ct.store(x, (0,), helper(tile, n))
+try: ct.kernel(helper, occupancy=-1)
+except Exception as error: half_made = error
 def launch(n, double):
     ct.launch(0, (1,), branches, (cp.ones(8), n, double))
 """
@@ -199,6 +201,7 @@ def test_the_lines_that_never_ran(run, launches, missed):
 
 def test_the_plugin_under_xdist_and_coverage_py(pytester, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # for speed
     pytester.makepyfile(
         kernels=KERNELS + BRANCHES,
         test_it="""
@@ -214,7 +217,7 @@ def test_the_plugin_under_xdist_and_coverage_py(pytester, monkeypatch):
     )
     options = "-p", "pytest_tilekit", "--tilekit-cpu", "--tilekit-keep-going", "--tilekit-coverage"
     outputs = "--tilekit-manifest=m.json", "--tilekit-sarif=f.sarif"
-    spread = pytester.runpytest_subprocess(*options, *outputs, "-n2", "-k", "races")
+    spread = pytester.runpytest_subprocess(*options, *outputs, "-pxdist", "-n2", "-k", "races")
     spread.assert_outcomes(passed=4)
     assert spread.ret == 1 and spread.stdout.str().count("race: ") == 1
     spread.stdout.fnmatch_lines(

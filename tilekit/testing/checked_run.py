@@ -127,8 +127,8 @@ class CheckedRun:
 
     def settle(self) -> None:
         """Call it when the last launch is over, while coverage.py still measures."""
-        self.coverage.settle()
         if self.settings.coverage:
+            self.coverage.settle()
             self.coverage.find_kernels_under(self._root)
         self.coverage.feed_coverage_py()
 

@@ -1,6 +1,7 @@
 """Which kernels a run launched on the reference backend, and which of their lines ran."""
 
 import ast
+import contextlib
 import gc
 import os
 import sys
@@ -87,16 +88,19 @@ class KernelCoverage:
 
     def find_kernels_under(self, root: Path) -> None:
         living = (v for v in gc.get_objects() if issubclass(type(v), ct.kernel | TileKernel))
-        for kernel in map(Kernel.of, living):
-            if Path(kernel.file).is_relative_to(root) and "site-packages" not in kernel.file:
-                self.defined.add(kernel)
+        for found in living:
+            with contextlib.suppress(AttributeError):  # its construction failed half way
+                file = (kernel := Kernel.of(found)).file
+                if Path(file).is_relative_to(root) and "site-packages" not in file:
+                    self.defined.add(kernel)
 
     def feed_coverage_py(self) -> None:
         """Python never runs a kernel's body, so a tracer cannot see it."""
-        if not (module := sys.modules.get("coverage")) or not self.lines:
+        if not (module := sys.modules.get("coverage")) or not self.launches:
             return
         if not (measurement := getattr(module, "Coverage", None) and module.Coverage.current()):
             return
+        self.settle()
         data = measurement.get_data()
         measured = {os.path.realpath(name): name for name in data.measured_files()}
         arcs = defaultdict(set)

@@ -1,4 +1,4 @@
-"""The sanitizer's short ways, each beside a plain one that is slow and surely right."""
+"""What keeps large launches affordable: short ways that are still right, and linear memory."""
 
 import gc
 import tracemalloc
@@ -74,6 +74,15 @@ def test_records_for_whole_tiles_find_what_records_for_elements_would(places, se
     assert {finding.kind for finding in findings} == ({"race"} if races else set())
 
 
+def peak_of(launch):
+    tracemalloc.start()
+    with tilekit.sanitize():
+        launch()
+    most = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return most
+
+
 def test_the_last_block_reduces_in_linear_memory():
     @tile_kernel
     def last_block(partials, counter, out):
@@ -82,14 +91,9 @@ def test_the_last_block_reduces_in_linear_memory():
             ct.store(out, (0,), ct.sum(ct.load(partials, (0,), (2048,), padding_mode=ZERO)))
 
     def peak(blocks):
-        tracemalloc.start()
-        with tilekit.sanitize():
-            last_block[blocks](
-                *(np.zeros(n, np.int32) for n in (blocks, 1)), out := ones(1, 1)[0].view("i4")
-            )
+        partials, counter, out = (np.zeros(size, np.int32) for size in (blocks, 1, 1))
+        most = peak_of(lambda: last_block[blocks](partials, counter, out))
         assert out[0] == blocks
-        most = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
         return most
 
     peak(200)
@@ -107,3 +111,32 @@ def test_a_sanitized_launch_keeps_nothing(keep_going, request):
         alive = weakref.ref(x)
         del x
         assert alive() is None
+
+
+def test_a_list_with_an_item_for_each_block_takes_linear_memory():
+    @tile_kernel
+    def bump(arrays):
+        array, i = arrays[ct.bid(0)], ct.arange(64, dtype=ct.int32)
+        ct.scatter(array, i, ct.gather(array, i) + ct.bid(0))
+        ct.atomic_add(array, i, ct.atomic_add(array, i, 0.0))
+
+    def peak(count):
+        arrays = [ones(60 + item % 5) for item in range(count)]
+        most = peak_of(lambda: bump[count](arrays))
+        assert all((array == 2 * (1 + item)).all() for item, array in enumerate(arrays))
+        return most
+
+    peak(20)
+    assert peak(200) < 12 * peak(20)
+
+
+def test_a_long_chain_of_offsets_is_no_deep_recursion():
+    @tile_kernel
+    def strided(x, out, stride: ct.ScalarInt64):
+        offset = ct.arange(8, dtype=ct.int64)
+        for _ in ct.static_iter(range(512)):
+            offset = offset + stride
+        ct.store(out, (0,), x.get_raw_memory().load_offset(offset))
+
+    strided[1](np.arange(1040.0), out := np.zeros(8), 2)
+    assert out.tolist() == list(range(1024, 1032))
