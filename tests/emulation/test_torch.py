@@ -118,14 +118,16 @@ def test_compile_is_real_on_the_cpu_and_eager_on_the_gpu():
     assert torch.compile(torch.nn.Linear(4, 1).cuda(), backend=backend)(ones()).is_cuda
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_narrow_products_accumulate_in_float32(dtype):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_narrow_products_accumulate_in_float32(dtype, monkeypatch):
+    monkeypatch.setattr("tilekit.emulation.torch_numerics._allows_tf32", lambda torch: True)
     generator = torch.Generator().manual_seed(0)
     x, w = (torch.randint(-4, 5, (n, 1024), generator=generator).double() for n in (2, 1100))
     narrow_x, narrow_w, exact = x.to("cuda", dtype), w.to("cuda", dtype), x @ w.T
     for product, expected in [
         (narrow_x @ narrow_w.T, exact),
         (narrow_x[0] @ narrow_w.T[None], exact[:1]),
+        (torch.bmm(narrow_x[:, None], narrow_w.T.expand(2, -1, -1)), exact[:, None]),
         (torch.einsum("ik,jk->ij", narrow_x, narrow_w), exact),
         (torch.nn.functional.linear(narrow_x, narrow_w, narrow_w[:, 0]), exact + w[:, 0]),
     ]:

@@ -1,6 +1,7 @@
 """Makes torch on the CPU round as it does on a GPU, since programs check kernels against it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 _ATTENTION = "scaled_dot_product_attention"
@@ -67,24 +68,35 @@ def _as_tf32(torch: Any, tensor: Any) -> Any:
 
 def _accumulate(torch: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     dtype = next((v.dtype for v in (*args, *kwargs.values()) if torch.is_tensor(v)), None)
-    if dtype is torch.float32 and function.__name__ in _PRODUCTS and _allows_tf32(torch):
-        args = (*(_as_tf32(torch, tensor) for tensor in args[:2]), *args[2:])
-    if dtype not in (torch.float16, torch.bfloat16):
+    is_product = function.__name__ in _PRODUCTS
+    is_tf32 = dtype is torch.float32 and is_product and _allows_tf32(torch)
+    if not is_tf32 and dtype not in (torch.float16, torch.bfloat16):
         return function(*args, **kwargs)
-    if function.__name__ in _PRODUCTS and not kwargs and _has_large_weights(torch, *args[:2]):
-        return _in_slabs(torch, function, *args)
+    if is_product and not kwargs and _has_large_weights(torch, function, *args[:2]):
+        x, weights, bias = (*args, None)[:3]
+        prepare = partial(_as_tf32, torch) if is_tf32 else torch.Tensor.float
+        weights = weights.T if function.__name__ == "linear" else weights
+        result = _in_slabs(torch, prepare(x), weights, prepare)
+        return (result if bias is None else result + bias).to(dtype)
+    if is_tf32:
+        return function(*(_as_tf32(torch, tensor) for tensor in args[:2]), *args[2:], **kwargs)
     args, kwargs = _cast((args, kwargs), (dtype,), torch.float32)
     return _cast(function(*args, **kwargs), (torch.float32,), dtype)
 
 
-def _has_large_weights(torch: Any, x: Any, weights: Any) -> bool:
-    is_plain = weights.ndim >= 2 and weights.dtype == x.dtype and weights.layout == torch.strided
-    return is_plain and weights.numel() > 4 * max(x.numel(), _SLAB)
+def _has_large_weights(torch: Any, function: Any, x: Any, weights: Any) -> bool:
+    ranks = {"mm": (2, 2), "bmm": (3, 3), "linear": (x.ndim, 2)}.get(function.__name__)
+    is_plain = weights.dtype == x.dtype and weights.layout == x.layout == torch.strided
+    fits = weights.ndim >= 2 and ranks in (None, (x.ndim, weights.ndim))
+    return is_plain and fits and weights.numel() > 4 * max(x.numel(), _SLAB)
 
 
-def _in_slabs(torch: Any, function: Any, x: Any, weights: Any, bias: Any = None) -> Any:
-    """Widening all of the weights at once would take several times as long as the product."""
-    axis, wide = 0 if function.__name__ == "linear" else -1, x.float()
-    width = max(64, _SLAB * weights.shape[axis] // weights.numel())
-    result = torch.cat([function(wide, slab.float()) for slab in weights.split(width, axis)], -1)
-    return (result if bias is None else result + bias).to(x.dtype)
+def _in_slabs(torch: Any, x: Any, weights: Any, prepare: Callable[[Any], Any]) -> Any:
+    """Converting all of the weights at once would take several times as long as the product."""
+    if weights.numel() <= _SLAB:
+        return x @ prepare(weights)
+    if x.ndim == weights.ndim > 2 and len(x) == len(weights):
+        pairs = zip(x, weights, strict=True)
+        return torch.stack([_in_slabs(torch, *pair, prepare) for pair in pairs])
+    width = max(64, _SLAB * weights.shape[-1] // weights.numel())
+    return torch.cat([x @ prepare(slab) for slab in weights.split(width, -1)], -1)
