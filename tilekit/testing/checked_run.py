@@ -127,8 +127,8 @@ class CheckedRun:
 
     def settle(self) -> None:
         """Call it when the last launch is over, while coverage.py still measures."""
-        self.coverage.settle()
         if self.settings.coverage:
+            self.coverage.settle()
             self.coverage.find_kernels_under(self._root)
         self.coverage.feed_coverage_py()
 
@@ -189,7 +189,7 @@ class CheckedRun:
             found = sum(_is_in(finding, kernel) for finding in self.log.findings)
             yield (
                 f"  {kernel}: {tally.launches} launch(es), {tally.outcomes.total()} distinct:"
-                f" {outcomes}; {found} finding(s)"
+                f" {outcomes or 'none ran'}; {found} finding(s)"
             )
             for outcome, count in tally.outcomes.items():
                 totals[outcome.partition(" ")[0]] += count
