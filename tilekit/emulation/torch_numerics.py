@@ -73,7 +73,8 @@ def _accumulate(torch: Any, function: Callable[..., Any], args: Any, kwargs: Any
     if not is_tf32 and dtype not in (torch.float16, torch.bfloat16):
         return function(*args, **kwargs)
     if is_product and not kwargs and _has_large_weights(torch, function, *args[:2]):
-        x, weights, bias = (*args, None)[:3]
+        x, weights = args[:2]
+        bias = args[2] if len(args) > 2 else None
         prepare = partial(_as_tf32, torch) if is_tf32 else torch.Tensor.float
         weights = weights.T if function.__name__ == "linear" else weights
         result = _in_slabs(torch, prepare(x), weights, prepare)
