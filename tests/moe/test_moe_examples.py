@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.mark.parametrize("name", ["moe_block", "expert_parallel"])
+def test_it_runs_and_is_silent_under_the_sanitizer(name, python, root):
+    assert "matches" in python(root / "examples" / f"{name}.py", TILEKIT_SANITIZE=1).stdout
