@@ -1,4 +1,4 @@
-"""A Hugging Face-style sparse MoE block, with its experts replaced by tilekit's layer.
+"""A sparse MoE block in plain PyTorch and on tilekit's kernels, with the same gradients.
 
 On a GPU it has the sizes of Qwen3-30B-A3B. On a CPU it is smaller. The weights are random.
 """
@@ -6,7 +6,7 @@ On a GPU it has the sizes of Qwen3-30B-A3B. On a CPU it is smaller. The weights 
 import torch
 from torch import nn
 
-from tilekit.moe import MoeRouting, expert_layer
+from tilekit.moe import MoeRouting, expert_layer, topk_gating
 
 
 class Experts(nn.Module):
@@ -25,18 +25,6 @@ class Experts(nn.Module):
         return out
 
 
-class TilekitExperts(nn.Module):
-    """For inference. It shares the original's parameters."""
-
-    def __init__(self, original):
-        super().__init__()
-        self.gate_up_proj, self.down_proj = original.gate_up_proj, original.down_proj
-
-    def forward(self, x, ids, weights):
-        routing = MoeRouting(ids, len(self.down_proj))
-        return expert_layer(x, self.gate_up_proj, self.down_proj, routing, weights)
-
-
 class SparseMoeBlock(nn.Module):
     def __init__(self, experts, top_k, hidden, inner):
         super().__init__()
@@ -45,23 +33,36 @@ class SparseMoeBlock(nn.Module):
 
     def forward(self, hidden_states):
         x = hidden_states.flatten(0, 1)
-        weights, ids = self.gate(x).softmax(-1, dtype=torch.float32).topk(self.top_k)
-        weights = weights / weights.sum(-1, keepdim=True)
-        return self.experts(x, ids, weights).view_as(hidden_states)
+        # bf16 logits often tie, and torch.topk does not say which of them wins.
+        logits, ids = self.gate(x).sort(descending=True, stable=True)
+        weights = logits[:, : self.top_k].softmax(-1, dtype=torch.float32)
+        return self.experts(x, ids[:, : self.top_k], weights).view_as(hidden_states)
 
 
-@torch.no_grad()
-def main():
+class TilekitBlock(SparseMoeBlock):
+    def forward(self, hidden_states):
+        x, gate_up, down = hidden_states.flatten(0, 1), *self.experts.parameters()
+        ids, weights = topk_gating(self.gate(x), self.top_k, renormalize=True)
+        out = expert_layer(x, gate_up, down, MoeRouting(ids, len(down)), weights)
+        return out.view_as(hidden_states)
+
+
+def output_and_gradients(kind, device):
     torch.manual_seed(0)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     experts, top_k, hidden, inner = (128, 8, 2048, 768) if device == "cuda" else (16, 4, 256, 96)
     with torch.device(device):
-        block = SparseMoeBlock(experts, top_k, hidden, inner).bfloat16()
-        x = torch.randn(2, 50, hidden).bfloat16()
-    expected = block(x).float()
-    block.experts = TilekitExperts(block.experts)
-    error = (block(x) - expected).norm() / expected.norm()
-    assert error < 1e-2, error
+        block = kind(experts, top_k, hidden, inner).bfloat16()
+        x, upstream = torch.randn(2, 2, 50, hidden).bfloat16()
+    out = block(x)
+    return out.detach(), *torch.autograd.grad(out, list(block.parameters()), upstream)
+
+
+def main():
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    plain, ours = (output_and_gradients(kind, device) for kind in (SparseMoeBlock, TilekitBlock))
+    pairs = zip(ours, plain, strict=True)
+    error = max((a - b).float().norm() / b.float().norm() for a, b in pairs)
+    assert error < 2e-2, error
     print(f"{device}: matches PyTorch, relative error {error:.4f}")
 
 

@@ -2,9 +2,21 @@ import pytest
 from ml_dtypes import bfloat16
 
 import tilekit
-from tilekit import ArraySpec
-from tilekit.moe import MoeInputMode, configs, warmup_token_counts
+from tilekit import ArraySpec, backends
+from tilekit.arrays import NOWHERE
+from tilekit.moe import (
+    Activation,
+    MoeInputMode,
+    MoeRouting,
+    configs,
+    requests,
+    warmup_token_counts,
+    warmup_topk_gating,
+)
 from tilekit.moe.kernels.gemm import grouped_gemm
+from tilekit.moe.requests import LAYER, Call, Operands
+from tilekit.moe.routing import routes_of
+from tilekit.serving import warmup
 
 TARGETS = ["sm_80", "sm_90", "sm_100", "sm_120"]
 
@@ -38,3 +50,20 @@ def test_every_moe_tile_configuration_compiles(target):
         (rows, t.columns, t.depth, t.persistent) for table in tables for rows, t in table.items()
     }
     assert built == shipped
+
+
+def test_gating_and_a_training_step_compile():
+    def transposed(n, k):
+        return ArraySpec((8, n, k), "float16", strides=(n * k, 1, n))
+
+    x, logits = ArraySpec((3, 256), "float16"), ArraySpec((3, 8), "float32")
+    routes = routes_of(MoeRouting(ArraySpec((3, 2), "int32"), 8))
+    scales, bias = ArraySpec((3, 2), "float32"), ArraySpec((8, 256), "float16")
+    operands = Operands(x, transposed(256, 256), bias, scales, transposed(256, 128), bias)
+    call = Call(LAYER, operands, routes, False, Activation())
+    backward = requests.backward(call, x, ArraySpec((6, 256), "float16"), [True] * 6)
+    calls = [(r.operation, range(3, 4)) for r in (requests.forward(call, None, True), backward)]
+    with tilekit.backend("cuda", target="sm_90"):
+        assert len(warmup_topk_gating(logits, 2, backward=True)) == 2
+        report = warmup.run(warmup.operation_jobs(calls, backends.resolve_for_warmup(NOWHERE)))
+    assert report.results and not report.failures, str(report)

@@ -1,15 +1,20 @@
-"""Routed Mixture-of-Experts matmuls in bf16. The same kernels run on both backends."""
+"""Mixture-of-Experts layers, for inference and training. The same kernels run on both backends."""
 
+from .activation import Activation
+from .gating import topk_gating
 from .layer import expert_layer
 from .matmul import MoeInputMode, routed_grouped_matmul
 from .routing import MoeRouting
-from .warmup import warmup_routed_grouped_matmul, warmup_token_counts
+from .warmup import warmup_routed_grouped_matmul, warmup_token_counts, warmup_topk_gating
 
 __all__ = [
+    "Activation",
     "MoeInputMode",
     "MoeRouting",
     "expert_layer",
     "routed_grouped_matmul",
+    "topk_gating",
     "warmup_routed_grouped_matmul",
     "warmup_token_counts",
+    "warmup_topk_gating",
 ]

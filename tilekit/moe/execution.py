@@ -3,7 +3,7 @@
 from typing import Any
 
 from .. import backends, driver
-from ..arrays import ArraySpec, Stream, View, dtypes, parse_stream
+from ..arrays import ArraySpec, Stream, View, parse_stream
 from ..backends.cuda import streams
 from ..core.arguments import common_device, require_storage
 from ..serving import operations
@@ -11,21 +11,24 @@ from .plan import Machine, plan
 from .requests import Request
 
 
-def run(request: Request, stream: Any) -> dict[str, Any]:
-    """Returns every array of the plan."""
+def run(request: Request, stream: Any, joined: bool = False) -> dict[str, Any]:
+    """Returns every array of the plan.
+
+    A `joined` stream is ordered with the current one before and after, so memory is taken there.
+    """
     stream, placed, model = parse_stream(stream), request.placed(), request.views[0]
     device = common_device(placed)
     require_storage(placed)
     backend = backends.resolve(device, stream)
     machine = Machine.of(backend.target.architecture, backend.multiprocessors())
     work = plan(request.operation, request.tokens, machine)
-    arrays = {view.name: _seen_as(view, work.arrays[view.name]) for view in request.views}
-    arrays |= request.tables()
-    allocated = []
+    used = (view for view in request.views if view.name in work.arrays)
+    arrays = {view.name: _seen_as(view, work.arrays[view.name]) for view in used}
+    arrays |= request.tables(work.sorting) | (request.vouched or {})
+    allocated, home = [], None if joined else stream
     for name, spec in work.arrays.items():
         if name not in arrays:
-            dtype = dtypes.require(name, spec.dtype)
-            arrays[name] = model.library.allocate(model, spec.shape, dtype, stream)
+            arrays[name] = model.library.allocate(model, spec.shape, work.dtypes[name], home)
             allocated.append(arrays[name])
     for step in work.steps:
         step.launcher._on(stream)(*step.arguments(arrays))
@@ -61,7 +64,7 @@ def _keep_alive(
 
 
 def _seen_as(view: View, spec: ArraySpec) -> Any:
-    """An axis of length 1 may have any stride, and the plan's keys assume the usual one."""
+    """The plan sees transposed weights as they are stored, and usual strides on axes of one."""
     if (view.shape, view.strides) == (spec.shape, spec.strides):
         return view.array
     return view.library.reshape(view, spec.shape)

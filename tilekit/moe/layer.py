@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from ..arrays.torch_tensors import is_traced
-from . import execution, requests
+from . import dispatch
+from .activation import SWIGLU, Activation, checked
+from .requests import LAYER, Call, Operands
 from .routing import MoeRouting, routes_of
 
 
@@ -14,22 +15,22 @@ def expert_layer(
     routing: MoeRouting,
     route_weights: Any,
     *,
+    activation: Activation = SWIGLU,
+    gate_up_bias: Any = None,
+    down_bias: Any = None,
     out: Any = None,
     stream: Any = None,
     allow_large_weights: bool = False,
 ) -> Any:
-    """For each token, the weighted sum over its experts of `down(silu(gate(x)) * up(x))`.
+    """For each token, the weighted sum over its experts of `down(activation(gate_up(x)))`.
 
-    `input` is bf16 `[tokens, hidden]`. `gate_up_weights` is bf16 `[experts, 2 * inner, hidden]`,
-    gate rows first, and `down_weights` is bf16 `[experts, out_features, inner]`. `route_weights`
-    is float32 `[tokens, top_k]`. The result is bf16 `[tokens, out_features]`.
+    `input` is bf16 or fp16 `[tokens, hidden]`. `gate_up_weights` is `[experts, 2 * inner, hidden]`,
+    or `[experts, inner, hidden]` if the activation is not gated, and `down_weights` is `[experts,
+    out_features, inner]`. A bias has its weights' first two axes. `route_weights` is `[tokens,
+    top_k]`. The result is `[tokens, out_features]`. On torch tensors it is differentiable.
     """
-    routes, weights = routes_of(routing), (gate_up_weights, down_weights)
-    if is_traced(input):
-        from . import torch_ops
-
-        result = torch_ops.layer(input, *weights, route_weights, *routes[1:4], allow_large_weights)
-        return result if out is None else out.copy_(result)
-    request = requests.layer(input, *weights, routes, route_weights, out, allow_large_weights)
-    result = execution.run(request, stream)["out"]
-    return result if out is None else out
+    operands = Operands(
+        input, gate_up_weights, gate_up_bias, route_weights, down_weights, down_bias
+    )
+    call = Call(LAYER, operands, routes_of(routing), allow_large_weights, checked(activation))
+    return dispatch.perform(call, out, stream)

@@ -1,16 +1,37 @@
-"""The MoE calls as values, and the launches that each plans."""
+"""The forward MoE calls as values, and the launches that each plans."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
+from typing import ClassVar
 
-from ..core.backend import LARGEST_GRID, LARGEST_GRID_SIDE
 from ..serving.operations import Spec
-from . import configs
-from .configs import SORTED, GemmConfig
-from .kernels import routing
-from .kernels.gemm import grouped_gemm, sum_routes
-from .plan import TABLES, Machine, MoeOperation, Named, Plan, Sorting
+from . import configs, steps
+from .activation import Activation
+from .configs import SORTED, GatingConfig
+from .kernels import gating, routing
+from .plan import TABLES, MoeOperation, Named, Plan
+from .steps import Stack
 
-_SUM_TOKENS, _SUM_WIDTH = 4, 256
+
+@dataclass(frozen=True)
+class Gating(MoeOperation):
+    name = "moe.gating"
+    has_routing = False
+    logits_dtype: str
+    scoring: str
+    renormalize: bool
+
+    def _fill(self, plan: Plan, tokens: int) -> None:
+        grid, arrays, config = self._launch(plan, tokens)
+        plan.launch(gating.choose_experts, grid, *arrays, config)
+
+    def _launch(self, plan: Plan, tokens: int) -> tuple[tuple[int], list[Named], GatingConfig]:
+        config = configs.for_gating(self.experts, self.top_k, self.scoring, self.renormalize)
+        arrays = [
+            plan.array("logits", self.logits_dtype, tokens, self.experts),
+            plan.array("topk_ids", "int32", tokens, self.top_k),
+            plan.array("route_weights", "float32", tokens, self.top_k),
+        ]
+        return (-(-tokens // config.tokens),), arrays, config
 
 
 @dataclass(frozen=True)
@@ -18,20 +39,20 @@ class Route(MoeOperation):
     name = "moe.route"
     ids_dtype: str
 
-    def _fill(self, plan: Plan, tokens: int, sorting: Sorting, machine: Machine) -> None:
-        routes, experts = sorting.routes, self.experts
+    def _fill(self, plan: Plan, tokens: int) -> None:
+        (routes, rows, _), experts = plan.sorting, self.experts
         arrays = plan.array("topk_ids", self.ids_dtype, tokens, self.top_k), *map(Named, TABLES)
         chunks = -(-routes // routing.CHUNK)
         if chunks <= 1:
             size = routing.SMALL_CHUNK if routes <= routing.SMALL_CHUNK else routing.CHUNK
-            plan.launch(routing.route_one_chunk, (1,), *arrays, routes, experts, sorting.rows, size)
+            plan.launch(routing.route_one_chunk, (1,), *arrays, routes, experts, rows, size)
             return
         buckets = max(16, 1 << experts.bit_length())
         counts = plan.array("counts", "int32", chunks + 1, buckets)
         args = *arrays, counts, routes, experts, buckets
         plan.launch(routing.count_routes, (chunks,), *args)
         plan.launch(routing.scan_counts, (buckets // routing.SCAN_COLUMNS,), counts)
-        plan.launch(routing.place_routes, (chunks,), *args, sorting.rows)
+        plan.launch(routing.place_routes, (chunks,), *args, rows)
 
 
 @dataclass(frozen=True)
@@ -42,21 +63,33 @@ class Matmul(MoeOperation):
     out: Spec
     by_token: bool
     weighted: bool
+    transposed: bool = False
+    bias: Spec | None = None
+    route_weights_dtype: str = "float32"
 
-    def _fill(self, plan: Plan, tokens: int, sorting: Sorting, machine: Machine) -> None:
-        _, n, k = self.expert_weights.shape
-        routes_per_row = self.top_k if self.by_token else 1
-        _gemm(
+    @property
+    def routes_per_row(self) -> int:
+        return self.top_k if self.by_token else 1
+
+    @property
+    def stack(self) -> Stack:
+        return Stack("expert_weights", self.expert_weights, self.transposed)
+
+    def _route_weights(self, plan: Plan, tokens: int) -> Named | None:
+        if not self.weighted:
+            return None
+        return plan.array("route_weights", self.route_weights_dtype, tokens, self.top_k)
+
+    def _fill(self, plan: Plan, tokens: int) -> None:
+        (_, n, k), routes = self.expert_weights.shape, plan.sorting.routes
+        steps.gemm(
             plan,
-            sorting,
-            machine,
-            x=plan.array("input", self.input, sorting.routes // routes_per_row, k),
-            weights=plan.array("expert_weights", self.expert_weights),
-            out=plan.array("out", self.out, sorting.routes, n),
-            scales=plan.array("route_weights", "float32", tokens, self.top_k)
-            if self.weighted
-            else None,
-            routes_per_row=routes_per_row,
+            x=plan.array("input", self.input, routes // self.routes_per_row, k),
+            stack=self.stack,
+            out=plan.array("out", self.out, routes, n),
+            routes_per_row=self.routes_per_row,
+            bias=self.bias and plan.array("bias", self.bias),
+            scales=self._route_weights(plan, tokens),
         )
 
 
@@ -65,72 +98,80 @@ class Layer(MoeOperation):
     """Its activations stay in slot order between the two GEMMs."""
 
     name = "moe.layer"
+    keeps_preactivations: ClassVar[bool] = False
     input: Spec
     gate_up_weights: Spec
     down_weights: Spec
     out: Spec
+    gate_up_transposed: bool = False
+    down_transposed: bool = False
+    gate_up_bias: Spec | None = None
+    down_bias: Spec | None = None
+    route_weights_dtype: str = "float32"
+    function: str = "silu"
+    gated: bool = True
+    interleaved: bool = False
+    limit: float | None = None
+    alpha: float = 1.0
+    offset: float = 0.0
 
-    def _fill(self, plan: Plan, tokens: int, sorting: Sorting, machine: Machine) -> None:
-        (experts, width, inner), hidden = self.down_weights.shape, self.gate_up_weights.shape[2]
+    @property
+    def activation(self) -> Activation:
+        return Activation(**{field.name: getattr(self, field.name) for field in fields(Activation)})
+
+    @property
+    def stacks(self) -> tuple[Stack, Stack]:
+        return (
+            Stack("gate_up_weights", self.gate_up_weights, self.gate_up_transposed),
+            Stack("down_weights", self.down_weights, self.down_transposed),
+        )
+
+    def _preactivations(self, plan: Plan) -> Named:
+        """In route order, which has no padding to keep."""
+        shape = plan.sorting.routes, self.gate_up_weights.shape[1]
+        return plan.array("preactivations", self.input.dtype, *shape)
+
+    def _fill(self, plan: Plan, tokens: int) -> None:
+        (_, width, inner), hidden = self.down_weights.shape, self.gate_up_weights.shape[2]
+        (gate_up, down), sorting = self.stacks, plan.sorting
         # Scattering small blocks saves writing their padding. Large ones store faster whole.
-        slots, stays_sorted = sorting.table_sizes[0], sorting.rows > configs.SMALL_ROWS
-        activated = plan.array("activated", self.input.dtype, slots, inner)
-        rows = plan.array("rows", self.out.dtype, slots if stays_sorted else sorting.routes, width)
-        _gemm(
+        stays_sorted = sorting.rows > configs.SMALL_ROWS
+        height = sorting.slots if stays_sorted else sorting.routes
+        activated = plan.array("activated", self.input.dtype, sorting.slots, inner)
+        rows = plan.array("rows", self.out.dtype, height, width)
+        steps.gemm(
             plan,
-            sorting,
-            machine,
             x=plan.array("input", self.input, tokens, hidden),
-            weights=plan.array("gate_up_weights", self.gate_up_weights, experts, 2, inner, hidden),
+            stack=gate_up,
             out=activated,
             routes_per_row=self.top_k,
             sorted_out=True,
+            bias=self.gate_up_bias and plan.array("gate_up_bias", self.gate_up_bias),
+            activation=self.activation,
+            preactivations=self._preactivations(plan) if self.keeps_preactivations else None,
         )
-        _gemm(
+        steps.gemm(
             plan,
-            sorting,
-            machine,
             x=activated,
-            weights=plan.array("down_weights", self.down_weights),
+            stack=down,
             out=rows,
             routes_per_row=SORTED,
             sorted_out=stays_sorted,
+            bias=self.down_bias and plan.array("down_bias", self.down_bias),
         )
-        groups = -(-tokens // _SUM_TOKENS)
-        sides = min(groups, LARGEST_GRID_SIDE), -(-groups // LARGEST_GRID_SIDE)
-        arrays = (
-            rows,
-            Named("positions") if stays_sorted else None,
-            plan.array("route_weights", "float32", tokens, self.top_k),
-            plan.array("out", self.out, tokens, width),
+        steps.sum_routes(
+            plan,
+            rows=rows,
+            is_sorted=stays_sorted,
+            scales=plan.array("route_weights", self.route_weights_dtype, tokens, self.top_k),
+            out=plan.array("out", self.out, tokens, width),
+            routes_per_row=self.top_k,
         )
-        constants = width, self.top_k, _SUM_TOKENS, _SUM_WIDTH
-        plan.launch(sum_routes, (-(-width // _SUM_WIDTH), *sides), *arrays, *constants)
 
 
-def _gemm(
-    plan: Plan,
-    sorting: Sorting,
-    machine: Machine,
-    *,
-    x: Named,
-    weights: Named,
-    out: Named,
-    routes_per_row: int,
-    scales: Named | None = None,
-    sorted_out: bool = False,
-) -> None:
-    """Weights of rank 4 hold a gate and an up half."""
-    *stacked, n, k = plan.arrays[weights].shape
-    gated, blocks, rows = len(stacked) == 2, sorting.blocks, sorting.rows
-    height = n * 2 if gated else n
-    tiles = configs.choose(machine.architecture, blocks, rows, height, k, routes_per_row == SORTED)
-    grid = blocks * -(-height // tiles.columns)
-    if tiles.persistent or grid > LARGEST_GRID:
-        tiles = replace(tiles, persistent=True)
-        grid = min(grid, machine.multiprocessors * tiles.occupancy)
-    chained = rows <= configs.CHAINED_ROWS and not tiles.persistent
-    config = GemmConfig(n, k, routes_per_row, sorted_out, gated, rows, tiles, chained)
-    kernel = grouped_gemm.replace_hints(occupancy=tiles.occupancy, num_worker_warps=tiles.warps)
-    tables = Named("slots"), Named("owners")
-    plan.launch(kernel, (grid,), x, weights, out, *tables, scales, config, early=chained)
+@dataclass(frozen=True)
+class TrainingLayer(Layer):
+    """Gives the same bits as Layer, and what the backward pass needs."""
+
+    name = "moe.training_layer"
+    keeps_preactivations = True

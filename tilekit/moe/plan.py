@@ -2,11 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from ..arrays import ArraySpec
+from ..arrays import ArraySpec, dtypes
+from ..core.backend import LARGEST_GRID_SIDE
 from ..core.specialization import Specialization
 from ..kernel import Launcher, TileKernel
 from ..serving.operations import Operation, Spec
@@ -37,29 +38,6 @@ class Step(NamedTuple):
         return [arrays[arg] if type(arg) is Named else arg for arg in self.args]
 
 
-@dataclass
-class Plan:
-    arrays: dict[str, ArraySpec] = field(default_factory=dict)
-    """How the kernels see each array. Whichever the caller does not bring is allocated."""
-    steps: list[Step] = field(default_factory=list)
-
-    def array(self, name: str, spec: Spec | str, *shape: int) -> Named:
-        self.arrays[name] = spec.array(*shape) if isinstance(spec, Spec) else ArraySpec(shape, spec)
-        return Named(name)
-
-    def launch(
-        self, kernel: TileKernel, grid: tuple[int, ...], *args: Any, early: bool = True
-    ) -> None:
-        launcher = Launcher(kernel, (*grid, 1, 1)[:3], None, early)  # type: ignore[arg-type]
-        self.steps.append(Step(launcher, args))
-
-    def specializations(self) -> list[Specialization]:
-        return [
-            step.launcher._kernel._family.get(step.launcher.key(*step.arguments(self.arrays)))
-            for step in self.steps
-        ]
-
-
 class Sorting(NamedTuple):
     """The size of a routing's tables."""
 
@@ -75,17 +53,49 @@ class Sorting(NamedTuple):
         return cls(routes, rows, (routes + min(routes, experts + 1) * (rows - 1)) // rows)
 
     @property
+    def slots(self) -> int:
+        return self.blocks * self.rows
+
+    @property
     def table_sizes(self) -> tuple[int, int, int]:
-        return self.blocks * self.rows, self.blocks + 1, self.routes
+        return self.slots, self.blocks + 1, self.routes
+
+
+@dataclass
+class Plan:
+    machine: Machine
+    sorting: Sorting
+    arrays: dict[str, ArraySpec] = field(default_factory=dict)
+    """How the kernels see each array. Whichever the caller does not bring is allocated."""
+    dtypes: dict[str, str] = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
+
+    def array(self, name: str, spec: Spec | str, *shape: int) -> Named:
+        self.arrays[name] = spec.array(*shape) if isinstance(spec, Spec) else ArraySpec(shape, spec)
+        self.dtypes[name] = dtypes.require(name, self.arrays[name].dtype)
+        return Named(name)
+
+    def launch(
+        self, kernel: TileKernel, grid: tuple[int, ...], *args: Any, early: bool = True
+    ) -> None:
+        launcher = Launcher(kernel, (*grid, 1, 1)[:3], None, early)  # type: ignore[arg-type]
+        self.steps.append(Step(launcher, args))
+
+    def specializations(self) -> list[Specialization]:
+        return [
+            step.launcher._kernel._family.get(step.launcher.key(*step.arguments(self.arrays)))
+            for step in self.steps
+        ]
 
 
 @dataclass(frozen=True)
 class MoeOperation(Operation):
     top_k: int
     experts: int
+    has_routing: ClassVar[bool] = True
 
     @abstractmethod
-    def _fill(self, plan: Plan, tokens: int, sorting: Sorting, machine: Machine) -> None: ...
+    def _fill(self, plan: Plan, tokens: int) -> None: ...
 
     def specializations(self, architecture: str | None, tokens: range) -> list[Specialization]:
         found: dict[Specialization, None] = {}
@@ -101,11 +111,18 @@ class MoeOperation(Operation):
 
 @lru_cache(4096)
 def plan(operation: MoeOperation, tokens: int, machine: Machine) -> Plan:
-    result, sorting = Plan(), Sorting.of(tokens * operation.top_k, operation.experts)
-    for name, size in zip(TABLES, sorting.table_sizes, strict=True):
-        result.array(name, "int32", size)
-    operation._fill(result, tokens, sorting, machine)
-    return result if tokens else Plan(result.arrays)
+    result = Plan(machine, Sorting.of(tokens * operation.top_k, operation.experts))
+    if operation.has_routing:
+        for name, size in zip(TABLES, result.sorting.table_sizes, strict=True):
+            result.array(name, "int32", size)
+    operation._fill(result, tokens)
+    return result if tokens else replace(result, steps=[])
+
+
+def tall_grid(columns: int, rows: int, per_block: int) -> tuple[int, int, int]:
+    """One side of a grid is too short for the rows, so they take two. See `row_group`."""
+    groups = -(-rows // per_block)
+    return columns, min(groups, LARGEST_GRID_SIDE), -(-groups // LARGEST_GRID_SIDE)
 
 
 def _visit_steps(

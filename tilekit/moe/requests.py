@@ -1,18 +1,24 @@
 """Checks the arguments of each MoE call, and says which operation they ask for."""
 
-import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .. import arrays
-from ..arrays import View
+from ..arrays import ArraySpec, View
 from ..errors import ArgumentError
 from ..serving.operations import Spec
 from . import checks
-from .operations import Layer, Matmul, Route
+from .activation import Activation
+from .backward import GatingBackward, LayerBackward, MatmulBackward
+from .operations import Gating, Layer, Matmul, Route, TrainingLayer
 from .plan import TABLES, MoeOperation, Sorting
 
-MOST_EXPERTS = 1023
-"""Inactive routes take the last of 1024 buckets."""
+LAYER, TOKEN_ROWS, ROUTED_ROWS = "layer", "token_rows", "routed_rows"
+_SCORINGS = ("softmax", "sigmoid")
+_MATMUL_NAMES = ("input", "expert_weights", "bias", "route_weights")
+_LAYER_NAMES = (
+    "input", "gate_up_weights", "gate_up_bias", "route_weights", "down_weights", "down_bias",
+)  # fmt: skip
 
 
 class Routes(NamedTuple):
@@ -22,8 +28,36 @@ class Routes(NamedTuple):
     top_k: int
     experts: int
     tables: list[Any]
+    """Those that a compiled graph made are longer than they need to be."""
     home: int | None = None
     """The stream that the tables were allocated on, if they must be kept alive off it."""
+
+
+class Operands(NamedTuple):
+    """The arrays of a call that have gradients. A matmul has no second projection."""
+
+    input: Any
+    weights: Any
+    bias: Any
+    route_weights: Any
+    down_weights: Any = None
+    down_bias: Any = None
+
+
+class Call(NamedTuple):
+    """A matmul or a layer, not yet checked."""
+
+    kind: str
+    operands: Operands
+    routes: Routes
+    allow_large_weights: bool
+    activation: Activation
+    """A matmul ignores it."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The operands, as the caller knows them."""
+        return _LAYER_NAMES if self.kind == LAYER else _MATMUL_NAMES
 
 
 class Request(NamedTuple):
@@ -32,84 +66,162 @@ class Request(NamedTuple):
     views: list[View]
     """The caller's arrays, named as in the plan. New arrays are of the kind of the first."""
     routes: Routes | None = None
+    vouched: dict[str, Any] | None = None
+    """Arrays as the plan sees them, which like the routing are known to pass every check."""
 
     def placed(self) -> list[View]:
         """The arrays that must share a device."""
-        return self.views + (
-            [arrays.require("routing", self.routes.tables[1])] if self.routes else []
-        )
+        if self.routes is None or self.vouched is not None:
+            return self.views
+        return [*self.views, arrays.require("routing", self.routes.tables[1])]
 
-    def tables(self) -> dict[str, Any]:
-        return dict(zip(TABLES, self.routes.tables, strict=True)) if self.routes else {}
+    def tables(self, sorting: Sorting) -> dict[str, Any]:
+        if self.routes is None:
+            return {}
+        tables = self.routes.tables
+        if tables[1].shape[0] > sorting.blocks + 1:
+            tables = [table[:size] for table, size in zip(tables, sorting.table_sizes, strict=True)]
+        return dict(zip(TABLES, tables, strict=True))
+
+
+def gating(logits: Any, top_k: Any, scoring: Any, renormalize: Any) -> Request:
+    view = checks.array("logits", logits, ("float32", *checks.HALF_FLOATS), ("tokens", "experts"))
+    tokens, experts = view.shape
+    if not 1 <= experts <= checks.MOST_EXPERTS:
+        raise ArgumentError(
+            f"Argument `logits` has shape {view.shape}. Pass 1 to {checks.MOST_EXPERTS} experts."
+        )
+    checks.fits_i32("The element count of `logits`", tokens * experts)
+    top_k = checks.count("top_k", top_k, experts, ", the number of experts in `logits`")
+    check_scoring(scoring, renormalize)
+    return Request(Gating(top_k, experts, view.dtype, scoring, renormalize), tokens, [view])
+
+
+def check_scoring(scoring: Any, renormalize: Any) -> None:
+    if scoring not in _SCORINGS:
+        raise ArgumentError(f"Argument `scoring` is {scoring!r}. Pass 'softmax' or 'sigmoid'.")
+    if not isinstance(renormalize, bool):
+        raise ArgumentError(f"Argument `renormalize` is {renormalize!r}. Pass True or False.")
+
+
+def gating_backward(forward: Request, ids: Any, weights: Any, upstream: Any) -> Request:
+    brought = {"topk_ids": ids, "route_weights": weights, "route_weights_gradient": upstream}
+    views = [arrays.require(name, array) for name, array in brought.items()]
+    return Request(GatingBackward(**vars(forward.operation)), forward.tokens, forward.views + views)
 
 
 def route(topk_ids: Any, num_experts: Any) -> Request:
-    is_integer = hasattr(num_experts, "__index__") and not isinstance(num_experts, bool)
-    if not (is_integer and 1 <= num_experts <= MOST_EXPERTS):
-        raise ArgumentError(
-            f"Argument `num_experts` is {num_experts!r}. Pass an int from 1 to {MOST_EXPERTS}."
-        )
+    experts = checks.count("num_experts", num_experts, checks.MOST_EXPERTS)
     view = checks.array("topk_ids", topk_ids, ("int32", "uint32", "int64"), ("tokens", "top_k"))
     tokens, top_k = view.shape
     if not top_k:
         raise ArgumentError(f"Argument `topk_ids` has shape {view.shape}. top_k must be 1 or more.")
-    routes, experts = tokens * top_k, operator.index(num_experts)
-    checks.fits_i32("The route count (tokens * top_k) of `topk_ids`", routes)
-    padded = Sorting.of(routes, experts).table_sizes[0]
-    checks.fits_i32("The padded route count of `topk_ids`", padded)
+    checks.fits_i32("The route count (tokens * top_k) of `topk_ids`", tokens * top_k)
+    checks.fits_i32(
+        "The padded route count of `topk_ids`", Sorting.of(tokens * top_k, experts).slots
+    )
     return Request(Route(top_k, experts, view.dtype), tokens, [view])
 
 
-def matmul(
-    input: Any,
-    expert_weights: Any,
-    routes: Routes,
-    by_token: bool,
-    route_weights: Any,
-    out: Any,
-    allow_large_weights: bool,
-) -> Request:
-    tokens, top_k, experts = routes[:3]
-    weights = checks.weights("expert_weights", expert_weights, experts, allow_large_weights)
-    (_, n, k), mode = weights.shape, "TOKEN_ROWS" if by_token else "ROUTED_ROWS"
-    reason = f"the routing's rows in mode {mode}, by in_features of `expert_weights`"
-    x = checks.rows("input", input, (tokens if by_token else tokens * top_k, k), reason)
-    views, weighted = [x, weights], route_weights is not None
-    if weighted:
-        views.append(checks.route_weights(route_weights, tokens, top_k))
-    given = checks.output(out, (tokens * top_k, n), views)
-    specs = Spec.of(x, batched=True), Spec.of(weights), _result(given, n)
-    return Request(
-        Matmul(top_k, experts, *specs, by_token, weighted), tokens, views + given, routes
+def forward(call: Call, out: Any = None, for_training: bool = False) -> Request:
+    if call.kind != LAYER:
+        return _matmul(call, out)
+    return _layer(call, out, TrainingLayer if for_training else Layer)
+
+
+def backward(call: Call, out_gradient: Any, preactivations: Any, wanted: Sequence[bool]) -> Request:
+    """`wanted` has a flag for each operand. The input is None if no wanted gradient needs it."""
+    gradient, (x, weights, *_) = arrays.require("out_gradient", out_gradient), call.operands
+    if x is None:
+        rows = call.routes.tokens * (call.routes.top_k if call.kind == ROUTED_ROWS else 1)
+        stand_in = ArraySpec((rows, weights.shape[2]), gradient.dtype)
+        call = call._replace(operands=call.operands._replace(input=stand_in))
+    request = forward(call)
+    views = [gradient, *request.views[x is None :]]
+    if call.kind == LAYER:
+        views.append(arrays.require("preactivations", preactivations))
+    names = " ".join(name for name, is_wanted in zip(call.names, wanted, strict=False) if is_wanted)
+    fields: dict[str, Any] = {"out": Spec.of(gradient, batched=True), "wanted": names}
+    operation = (LayerBackward if call.kind == LAYER else MatmulBackward)(
+        **vars(request.operation) | fields
     )
+    return request._replace(operation=operation, views=views)
 
 
-def layer(
-    input: Any,
-    gate_up_weights: Any,
-    down_weights: Any,
-    routes: Routes,
-    route_weights: Any,
-    out: Any,
-    allow_large_weights: bool,
-) -> Request:
-    tokens, top_k, experts = routes[:3]
-    gate_up = checks.weights("gate_up_weights", gate_up_weights, experts, allow_large_weights)
-    down = checks.weights("down_weights", down_weights, experts, allow_large_weights)
-    (_, width, inner), hidden = down.shape, gate_up.shape[2]
-    if gate_up.shape[1] != 2 * inner:
+def _matmul(call: Call, out: Any) -> Request:
+    (tokens, top_k, experts, *_), given = call.routes, call.operands
+    weights = checks.weights("expert_weights", given.weights, experts, call.allow_large_weights)
+    (_, n, k), by_token = weights.shape, call.kind == TOKEN_ROWS
+    reason = f"the routing's rows in mode {call.kind.upper()}, by in_features of `expert_weights`"
+    due = tokens if by_token else tokens * top_k, k
+    x = checks.rows("input", given.input, weights.dtype, due, reason)
+    bias, scales = checks.bias("bias", given.bias, weights), None
+    if given.route_weights is not None:
+        scales = checks.route_weights(given.route_weights, x.dtype, tokens, top_k)
+    views = [view for view in (x, weights, bias, scales) if view]
+    result = checks.output(out, (tokens * top_k, n), views)
+    operation = Matmul(
+        top_k,
+        experts,
+        input=Spec.of(x, batched=True),
+        expert_weights=Spec.of(weights),
+        out=_result(result, n, x.dtype),
+        by_token=by_token,
+        weighted=scales is not None,
+        transposed=checks.is_transposed(weights),
+        bias=_bias(bias),
+        route_weights_dtype=scales.dtype if scales else "float32",
+    )
+    return Request(operation, tokens, views + result, call.routes)
+
+
+def _layer(call: Call, out: Any, kind: type[Layer]) -> Request:
+    (tokens, top_k, experts, *_), given, activation = call.routes, call.operands, call.activation
+    large = call.allow_large_weights
+    gate_up = checks.weights("gate_up_weights", given.weights, experts, large)
+    down = checks.weights("down_weights", given.down_weights, experts, large, (gate_up.dtype,))
+    (_, width, inner), (_, height, hidden) = down.shape, gate_up.shape
+    if height != (2 * inner if activation.gated else inner):
+        rows = "2 * inner" if activation.gated else "inner"
         raise ArgumentError(
             f"Argument `gate_up_weights` has shape {gate_up.shape} and `down_weights` has"
-            f" {down.shape}. Pass [experts, 2 * inner, hidden] and [experts, out_features, inner]."
+            f" {down.shape}. Pass [experts, {rows}, hidden] and [experts, out_features, inner]."
+            " Pass weights that are stored the other way round as weights.mT."
         )
     reason = "the routing's tokens, by in_features of `gate_up_weights`"
-    x = checks.rows("input", input, (tokens, hidden), reason)
-    views = [x, gate_up, down, checks.route_weights(route_weights, tokens, top_k)]
-    given = checks.output(out, (tokens, width), views)
+    x = checks.rows("input", given.input, gate_up.dtype, (tokens, hidden), reason)
+    scales = checks.route_weights(given.route_weights, x.dtype, tokens, top_k)
+    gate_up_bias = checks.bias("gate_up_bias", given.bias, gate_up)
+    down_bias = checks.bias("down_bias", given.down_bias, down)
+    views = [view for view in (x, gate_up, down, scales, gate_up_bias, down_bias) if view]
+    result = checks.output(out, (tokens, width), views)
     checks.fits_i32("The element count of the routed rows", tokens * top_k * max(inner, width))
-    specs = Spec.of(x, batched=True), Spec.of(gate_up), Spec.of(down), _result(given, width)
-    return Request(Layer(top_k, experts, *specs), tokens, views + given, routes)
+    operation = kind(
+        top_k,
+        experts,
+        input=Spec.of(x, batched=True),
+        gate_up_weights=Spec.of(gate_up),
+        down_weights=Spec.of(down),
+        out=_result(result, width, x.dtype),
+        gate_up_transposed=checks.is_transposed(gate_up),
+        down_transposed=checks.is_transposed(down),
+        gate_up_bias=_bias(gate_up_bias),
+        down_bias=_bias(down_bias),
+        route_weights_dtype=scales.dtype,
+        function=activation.function,
+        gated=activation.gated,
+        interleaved=activation.interleaved,
+        limit=None if activation.limit is None else float(activation.limit),
+        alpha=float(activation.alpha),
+        offset=float(activation.offset),
+    )
+    return Request(operation, tokens, views + result, call.routes)
 
 
-def _result(given: list[View], width: int) -> Spec:
-    return Spec.of(given[0], batched=True) if given else Spec((None, width), "bfloat16")
+def _bias(view: View | None) -> Spec | None:
+    """No kernel depends on a bias's alignment."""
+    return None if view is None else Spec(view.shape, view.dtype)
+
+
+def _result(given: list[View], width: int, dtype: str) -> Spec:
+    return Spec.of(given[0], batched=True) if given else Spec((None, width), dtype)

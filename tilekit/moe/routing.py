@@ -21,7 +21,8 @@ class MoeRouting:
         if is_traced(topk_ids):
             from . import torch_ops
 
-            tables, (tokens, top_k) = torch_ops.route(topk_ids, num_experts), topk_ids.shape
+            tables = torch_ops.route(topk_ids, num_experts, stream)
+            tokens, top_k = (*topk_ids.shape, 1, 1)[:2]  # the op refuses any other rank
         else:
             request = requests.route(topk_ids, num_experts)
             (tokens, top_k), num_experts = request.views[0].shape, request.operation.experts

@@ -1,69 +1,248 @@
-"""The MoE calls as torch ops. Imported only while torch.compile traces one of them."""
+"""The MoE calls as torch ops. Imported only while torch.compile traces one of them.
 
+An op makes the eager call's checks when it runs, and so raises the same errors. Its shape function
+accepts anything and never branches on the token count, which would recompile.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import execution, requests
-from .plan import TABLES, Sorting
-from .requests import Routes
+from ..arrays import parse_stream
+from ..errors import ArgumentError
+from . import checks, configs, execution, requests, torch_passes, torch_streams
+from .activation import Activation
+from .plan import TABLES
+from .requests import LAYER, Call, Operands, Routes
+
+_OPERANDS = len(Operands._fields)
+_TENSORS = _OPERANDS + len(TABLES)
+_CALL = (
+    "Tensor? input, Tensor? weights, Tensor? bias, Tensor? route_weights, Tensor? down_weights,"
+    " Tensor? down_bias, Tensor slots, Tensor owners, Tensor positions, str kind, SymInt top_k,"
+    " SymInt experts, SymInt? home, bool allow_large_weights, str function, bool gated,"
+    " bool interleaved, float? limit, float alpha, float offset"
+)
+"""The schema of a Call."""
 
 
-def _routes(top_k: int, experts: int, tables: list[Tensor]) -> Routes:
-    return Routes(len(tables[2]) // top_k, top_k, experts, tables)
+def _flatten(call: Call) -> tuple[Any, ...]:
+    routes, own = call.routes, call.activation
+    sizes = routes.top_k, routes.experts, routes.home, bool(call.allow_large_weights)
+    activation = own.function, own.gated, own.interleaved, own.limit, own.alpha, own.offset
+    return *call.operands, *routes.tables, call.kind, *sizes, *activation
 
 
-@torch.library.custom_op("tilekit::moe_route", mutates_args=())
-def route(ids: Tensor, experts: int) -> list[Tensor]:
-    arrays = execution.run(requests.route(ids, experts), None)
-    return [arrays[name] for name in TABLES]
+def _unflatten(flat: Any) -> Call:
+    operands, tables = Operands(*flat[:_OPERANDS]), list(flat[_OPERANDS:_TENSORS])
+    kind, top_k, experts, home, large, function, gated, interleaved, *numbers = flat[_TENSORS:]
+    limit, alpha, offset = numbers
+    activation = Activation(
+        function, gated=gated, interleaved=interleaved, limit=limit, alpha=alpha, offset=offset
+    )
+    routes = Routes(tables[2].shape[0] // max(top_k, 1), top_k, experts, tables, home)
+    return Call(kind, operands, routes, large, activation)
 
 
-@route.register_fake
-def _route_shapes(ids: Tensor, experts: int) -> list[Tensor]:
-    sizes = Sorting.of(ids.numel(), experts).table_sizes
-    return [ids.new_empty(size, dtype=torch.int32) for size in sizes]
+# What torch.compile traces.
 
 
-@torch.library.custom_op("tilekit::moe_matmul", mutates_args=())
-def matmul(
-    input: Tensor,
-    weights: Tensor,
-    route_weights: Tensor | None,
-    top_k: int,
-    experts: int,
-    tables: list[Tensor],
-    by_token: bool,
-    allow_large: bool,
-) -> Tensor:
-    routes = _routes(top_k, experts, tables)
-    request = requests.matmul(input, weights, routes, by_token, route_weights, None, allow_large)
-    return execution.run(request, None)["out"]
+def route(ids: Tensor, experts: Any, stream: Any) -> list[Tensor]:
+    if type(experts) is not int:
+        experts = checks.count("num_experts", experts, checks.MOST_EXPERTS)
+    return list(_with_stream("moe_route", stream, ids, experts))
 
 
-@matmul.register_fake
-def _matmul_shape(input: Tensor, weights: Tensor, *rest: Any) -> Tensor:
-    positions = rest[3][2]
-    return input.new_empty(positions.shape[0], weights.shape[1])
+def gate(
+    logits: Tensor, top_k: Any, scoring: Any, renormalize: Any, stream: Any
+) -> tuple[Tensor, Tensor]:
+    if type(top_k) is not int:
+        top_k = checks.count("top_k", top_k, checks.MOST_EXPERTS)
+    requests.check_scoring(scoring, renormalize)
+    return _with_stream("moe_gate", stream, logits, top_k, scoring, renormalize)
 
 
-@torch.library.custom_op("tilekit::moe_layer", mutates_args=())
-def layer(
-    input: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    route_weights: Tensor,
-    top_k: int,
-    experts: int,
-    tables: list[Tensor],
-    allow_large: bool,
-) -> Tensor:
-    routes = _routes(top_k, experts, tables)
-    request = requests.layer(input, gate_up, down, routes, route_weights, None, allow_large)
-    return execution.run(request, None)["out"]
+def perform(call: Call, out: Any, stream: Any) -> Tensor:
+    names, values = (*call.names, "out"), (*call.operands[: len(call.names)], out)
+    for name, value in zip(names, values, strict=True):
+        if not (value is None or isinstance(value, Tensor)):
+            raise ArgumentError(
+                f"Argument `{name}` is a {type(value).__name__}. To be compiled, pass a tensor."
+            )
+    for_training = torch.is_grad_enabled() and any(
+        operand is not None and operand.requires_grad for operand in call.operands
+    )
+    checked = None if out is None else out.detach()
+    result, _ = _with_stream("moe_forward", stream, *_flatten(call), checked, for_training)
+    return result if out is None else out.copy_(result)
 
 
-@layer.register_fake
-def _layer_shape(input: Tensor, gate_up: Tensor, down: Tensor, *rest: Any) -> Tensor:
-    return input.new_empty(input.shape[0], down.shape[1])
+def _with_stream(op: str, stream: Any, *args: Any) -> Any:
+    """Dynamo hides a torch stream's handle, and guards the stream only once it is compared."""
+    if isinstance(stream, torch.Stream) and stream == stream:
+        return _with_torch_stream(op, stream, *args)
+    handle = None if stream is None else parse_stream(stream).handle  # type: ignore[union-attr]
+    return getattr(torch.ops.tilekit, op)(*args, handle)
+
+
+@torch.compiler.allow_in_graph
+def _with_torch_stream(op: str, stream: Any, *args: Any) -> Any:
+    return getattr(torch.ops.tilekit, op)(*args, parse_stream(stream).handle)  # type: ignore[union-attr]
+
+
+# The ops.
+
+
+def _op(name: str, schema: str) -> Callable[[Callable[..., Any]], Any]:
+    return torch.library.custom_op(f"tilekit::{name}", mutates_args=(), schema=schema)
+
+
+@contextmanager
+def _joined(handle: int | None, tensor: Tensor) -> Iterator[None]:
+    """A graph's other work and its memory are on the current stream, so the two are ordered."""
+    if (own := torch_streams.on_device_of(tensor, handle)) is None:
+        yield
+        return
+    current = torch.cuda.current_stream(own.device)
+    own.wait_stream(current)
+    yield
+    current.wait_stream(own)
+
+
+def _run(request: requests.Request, handle: int | None) -> dict[str, Tensor]:
+    with _joined(handle, request.views[0].array):
+        return execution.run(request, handle, joined=True)
+
+
+def _extent(tensor: Tensor | None, axis: int) -> int:
+    return 1 if tensor is None or tensor.dim() <= axis else tensor.shape[axis]
+
+
+@_op("moe_route", "(Tensor ids, SymInt experts, SymInt? stream) -> (Tensor, Tensor, Tensor)")
+def _route(ids: Tensor, experts: int, stream: int | None) -> tuple[Tensor, ...]:
+    request, tables = requests.route(ids, experts), _tables(ids, experts, stream)
+    routes = Routes(request.tokens, request.operation.top_k, experts, list(tables))
+    _run(request._replace(routes=routes), stream)
+    return tables
+
+
+@_route.register_fake
+def _tables(ids: Tensor, experts: int, stream: int | None) -> tuple[Tensor, ...]:
+    """Long enough for blocks of any height."""
+    routes, buckets = ids.numel(), torch.sym_max(experts, 0) + 1
+    lowest, highest = configs.BLOCK_ROWS_RANGE
+    sizes = routes + buckets * highest, routes // lowest + buckets + 2, routes
+    return tuple(ids.new_empty(size, dtype=torch.int32) for size in sizes)
+
+
+@_op(
+    "moe_gate",
+    "(Tensor logits, SymInt top_k, str scoring, bool renormalize, SymInt? stream)"
+    " -> (Tensor, Tensor)",
+)
+def _gate(*args: Any) -> tuple[Tensor, Tensor]:
+    arrays = _run(requests.gating(*args[:-1]), args[-1])
+    return arrays["topk_ids"], arrays["route_weights"]
+
+
+@_gate.register_fake
+def _gate_shapes(logits: Tensor, top_k: int, *_: Any) -> tuple[Tensor, ...]:
+    shape = _extent(logits, 0), torch.sym_max(top_k, 1)
+    return tuple(logits.new_empty(shape, dtype=dtype) for dtype in (torch.int32, torch.float32))
+
+
+_gate_backward = _op(
+    "moe_gate_backward",
+    "(Tensor logits, Tensor ids, Tensor weights, Tensor upstream, str scoring, bool renormalize)"
+    " -> Tensor",
+)(torch_passes.gating_backward)
+_gate_backward.register_fake(lambda logits, *_: logits.new_empty(logits.shape))
+
+
+def _save_gate(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(inputs[0], *output)
+    ctx.options = inputs[2:4]
+
+
+def _differentiate_gate(ctx: Any, _: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    torch_passes.refuse_second_order()
+    return _gate_backward(*ctx.saved_tensors, upstream, *ctx.options), None, None, None, None
+
+
+_gate.register_autograd(_differentiate_gate, setup_context=_save_gate)
+
+
+@_op("moe_forward", f"({_CALL}, Tensor? out, bool training, SymInt? stream) -> (Tensor, Tensor)")
+def _forward(*args: Any) -> tuple[Tensor, Tensor]:
+    """The result and the preactivations, which are of rank 1 if there are none.
+
+    `out` is only checked.
+    """
+    call, (out, for_training, stream) = _unflatten(args[:-3]), args[-3:]
+    if out is not None:
+        requests.forward(call, out)
+    arrays = _run(requests.forward(call, None, for_training), stream)
+    return arrays["out"], arrays.get("preactivations", arrays["out"].new_empty(0))
+
+
+@_forward.register_fake
+def _forward_shapes(*args: Any) -> tuple[Tensor, Tensor]:
+    given, routes = Operands(*args[:_OPERANDS]), args[_TENSORS - 1].shape[0]
+    is_layer, (out, for_training, _) = args[_TENSORS] == LAYER, args[-3:]
+    kept = routes, _extent(given.weights, 1)
+    shape = (_extent(given.input, 0), _extent(given.down_weights, 1)) if is_layer else kept
+    result = given.input.new_empty(shape if out is None else out.shape)
+    return result, given.input.new_empty(kept if is_layer and for_training else 0)
+
+
+@_op(
+    "moe_backward", f"({_CALL}, Tensor gradient, Tensor preactivations, bool[] wanted) -> Tensor[]"
+)
+def _backward(*args: Any) -> list[Tensor]:
+    """The wanted gradients alone."""
+    gradient, preactivations, wanted = args[-3:]
+    kept = preactivations if preactivations.dim() == 2 else None
+    gradients = torch_passes.backward(_unflatten(args[:-3]), gradient, kept, wanted)
+    return [gradient for gradient in gradients if gradient is not None]
+
+
+@_backward.register_fake
+def _backward_shapes(*args: Any) -> list[Tensor]:
+    given, (gradient, _, wanted) = Operands(*args[:_OPERANDS]), args[-3:]
+    kind, top_k = args[_TENSORS : _TENSORS + 2]
+    rows = _extent(gradient, 0) // (top_k if kind == requests.TOKEN_ROWS else 1)
+
+    def like(operand: Tensor | None) -> Tensor:
+        if operand is None:  # an input that was not saved
+            return gradient.new_empty(rows, _extent(given.weights, 2))
+        if operand.dim() == 3 and not operand.is_contiguous():
+            return operand.new_empty(operand.mT.shape).mT
+        return operand.new_empty(operand.shape)
+
+    return [like(operand) for operand, is_wanted in zip(given, wanted, strict=True) if is_wanted]
+
+
+def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    operands, preactivations = Operands(*inputs[:_OPERANDS]), output[1]
+    ctx.wanted = [operand is not None and operand.requires_grad for operand in operands]
+    saved = torch_passes.to_save(inputs[_TENSORS], operands, ctx.wanted, preactivations.dim() == 2)
+    ctx.save_for_backward(*saved, *inputs[_OPERANDS:_TENSORS], preactivations)
+    ctx.options, ctx.arity = inputs[_TENSORS:-3], len(inputs)
+    ctx.mark_non_differentiable(preactivations)
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, gradient: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
+    torch_passes.refuse_second_order()
+    if gradient is None:
+        return (None,) * ctx.arity
+    *tensors, preactivations = ctx.saved_tensors
+    found = iter(_backward(*tensors, *ctx.options, gradient, preactivations, ctx.wanted))
+    gradients = [next(found) if is_wanted else None for is_wanted in ctx.wanted]
+    return *gradients, *[None] * (ctx.arity - _OPERANDS)
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)

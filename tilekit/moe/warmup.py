@@ -1,15 +1,20 @@
 """Warms the MoE calls, for one token count or for all up to a maximum."""
 
+from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
-from .. import backends
+from .. import arrays, backends
 from ..arrays import ArraySpec, Stream, parse_stream
+from ..arrays.torch_tensors import is_tensor
 from ..core.arguments import common_device
 from ..core.keys import CacheKey
 from ..errors import ArgumentError
 from ..serving import warmup
 from . import checks, requests
-from .matmul import MoeInputMode, is_by_token
+from .activation import SWIGLU, Activation, checked
+from .matmul import MoeInputMode, kind_of
+from .requests import LAYER, ROUTED_ROWS, Call, Operands, Request
 from .routing import MoeRouting, routes_of
 
 
@@ -20,17 +25,22 @@ def warmup_routed_grouped_matmul(
     input_mode: MoeInputMode,
     route_weights: Any = None,
     *,
+    bias: Any = None,
     out: Any = None,
     stream: Any = None,
     allow_large_weights: bool = False,
+    backward: bool = False,
 ) -> list[CacheKey]:
     """Compiles what the same call to `routed_grouped_matmul` needs. Any array may be a spec."""
-    routes, by_token = routes_of(routing), is_by_token(input_mode)
-    request = requests.matmul(
-        input, expert_weights, routes, by_token, route_weights, out, allow_large_weights
-    )
-    jobs = _jobs([request], range(request.tokens, request.tokens + 1), parse_stream(stream))
-    return [job() for _, job in jobs]
+    operands = Operands(input, expert_weights, bias, route_weights)
+    call = Call(kind_of(input_mode), operands, routes_of(routing), allow_large_weights, SWIGLU)
+    wanted = [requests.forward(call, out)]
+    if out is not None and _is_recorded(call):
+        wanted.append(requests.forward(call))  # the result is then copied to `out`
+    if backward:
+        wanted += _backward_passes(call)
+    tokens = range(call.routes.tokens, call.routes.tokens + 1)
+    return [job() for _, job in _jobs(wanted, tokens, parse_stream(stream))]
 
 
 def warmup_token_counts(
@@ -41,40 +51,99 @@ def warmup_token_counts(
     *,
     weighted: bool | None = None,
     down_weights: Any = None,
+    activation: Activation = SWIGLU,
+    bias: Any = None,
+    down_bias: Any = None,
     ids_dtype: Any = "int32",
+    route_weights_dtype: Any = "float32",
     allow_large_weights: bool = False,
+    backward: bool = False,
 ) -> warmup.WarmupReport:
     """Warms the routing and the matmul, in parallel, and raises if anything fails.
 
     `input_mode` and `weighted` (whether there are route weights) default to both. With
-    `down_weights`, it warms `expert_layer` in place of the matmul. Weights may be ArraySpecs.
+    `down_weights`, it warms `expert_layer` in place of the matmul, and `bias` is its
+    `gate_up_bias`. `backward` adds every gradient. Weights and biases may be ArraySpecs.
     """
-    for name, value in (("max_tokens", max_tokens), ("top_k", top_k)):
-        if not hasattr(value, "__index__") or value < 1:
-            raise ArgumentError(f"Argument `{name}` is {value!r}. Pass a positive int.")
-    axes = ("experts", "out_features", "in_features")
-    weights = checks.array("expert_weights", expert_weights, ("bfloat16",), axes)
+    tokens, top_k = _positive("max_tokens", max_tokens), _positive("top_k", top_k)
+    weights = checks.stack("expert_weights", expert_weights)
     experts, _, k = weights.shape
-    modes = list(MoeInputMode) if input_mode is None else [input_mode]
-    weightings = (False, True) if weighted is None else (weighted,)
-    tokens, large = int(max_tokens), allow_large_weights
-    ids, scales = (ArraySpec((tokens, top_k), dtype) for dtype in (ids_dtype, "float32"))
+    ids, scales = (ArraySpec((tokens, top_k), dtype) for dtype in (ids_dtype, route_weights_dtype))
     wanted, routes = [requests.route(ids, experts)], routes_of(MoeRouting(ids, experts))
     if down_weights is not None:
-        x = ArraySpec((tokens, k), "bfloat16")
-        wanted.append(requests.layer(x, expert_weights, down_weights, routes, scales, None, large))
-    for by_token in map(is_by_token, modes if down_weights is None else ()):
-        x = ArraySpec((tokens if by_token else tokens * top_k, k), "bfloat16")
-        wanted += [
-            requests.matmul(
-                x, expert_weights, routes, by_token, scales if scaled else None, None, large
-            )
-            for scaled in weightings
-        ]
+        variants = [(LAYER, True)]
+    elif down_bias is not None or checked(activation) != SWIGLU:
+        name = "activation" if down_bias is None else "down_bias"
+        raise ArgumentError(f"Argument `{name}` belongs to a layer. Pass `down_weights` too.")
+    else:
+        kinds = map(kind_of, MoeInputMode if input_mode is None else [input_mode])
+        variants = list(product(kinds, (False, True) if weighted is None else (weighted,)))
+    for kind, scaled in variants:
+        x = ArraySpec((tokens * top_k if kind == ROUTED_ROWS else tokens, k), weights.dtype)
+        operands = Operands(
+            x, expert_weights, bias, scales if scaled else None, down_weights, down_bias
+        )
+        call = Call(kind, operands, routes, allow_large_weights, checked(activation))
+        wanted.append(requests.forward(call))
+        if backward or _is_recorded(call):
+            wanted.append(requests.forward(call, for_training=True))
+        if backward:
+            wanted += _backward_passes(call)
     return warmup.run(_jobs(wanted, range(1, tokens + 1), None)).check()
 
 
-def _jobs(wanted: list[requests.Request], tokens: range, stream: Stream | None) -> list[warmup.Job]:
+def warmup_topk_gating(
+    logits: Any,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    renormalize: bool = False,
+    stream: Any = None,
+    backward: bool = False,
+) -> list[CacheKey]:
+    """Compiles what the same call to `topk_gating` needs, at any token count."""
+    wanted = [requests.gating(logits, top_k, scoring, renormalize)._replace(tokens=1)]
+    if backward:
+        ids, weights = (ArraySpec((1, top_k), dtype) for dtype in ("int32", "float32"))
+        wanted.append(requests.gating_backward(wanted[0], ids, weights, weights))
+    return [job() for _, job in _jobs(wanted, range(1, 2), parse_stream(stream))]
+
+
+def _positive(name: str, value: Any) -> int:
+    if not hasattr(value, "__index__") or value < 1:
+        raise ArgumentError(f"Argument `{name}` is {value!r}. Pass a positive int.")
+    return int(value)
+
+
+def _is_recorded(call: Call) -> bool:
+    """Whether autograd would record the call, as things are now."""
+    if not any(map(is_tensor, call.operands)):
+        return False
+    from . import torch_autograd
+
+    return torch_autograd.is_recorded(call.operands)
+
+
+def _backward_passes(call: Call) -> Iterator[Request]:
+    """Between them, these launch the kernels of any choice of gradients."""
+    (tokens, top_k, *_), given = call.routes, call.operands
+    first = arrays.require("expert_weights", given.weights)
+    preactivations = gradient = ArraySpec((tokens * top_k, first.shape[1]), first.dtype)
+    if call.kind == LAYER:
+        width = arrays.require("down_weights", given.down_weights).shape[1]
+        gradient = ArraySpec((tokens, width), first.dtype)
+    choices = {tuple(operand is not None for operand in given)}
+    for of_input, of_last_weights, of_scales in product((False, True), repeat=3):
+        flags = Operands(
+            of_input, False, False, of_scales and given.route_weights is not None, False, False
+        )
+        last = "down_weights" if call.kind == LAYER else "weights"
+        choices.add(flags._replace(**{last: of_last_weights}))
+    for wanted in sorted(filter(any, choices)):
+        yield requests.backward(call, gradient, preactivations, wanted)
+
+
+def _jobs(wanted: list[Request], tokens: range, stream: Stream | None) -> list[warmup.Job]:
     device = common_device([view for request in wanted for view in request.placed()])
     calls = [(request.operation, tokens) for request in wanted if request.tokens]
     return warmup.operation_jobs(calls, backends.resolve_for_warmup(device, stream))

@@ -9,14 +9,12 @@ A route's rank is the number of earlier routes of its chunk in its bucket.
 No step uses atomics, so the order never varies.
 """
 
-from typing import TypeAlias
-
 import cuda.tile as ct
 
 from ...kernel import tile_kernel
+from .addressing import Int
 from .chaining import follow_previous
 
-Int: TypeAlias = ct.Constant[int]
 CHUNK, SMALL_CHUNK = 128, 32
 SCAN_ROWS, SCAN_COLUMNS = 256, 8
 _FILL = 1024

@@ -1,0 +1,32 @@
+"""From router logits to the ids and weights of each token's experts."""
+
+from typing import Any
+
+from ..arrays.torch_tensors import is_tensor, is_traced
+from . import execution, requests
+
+
+def topk_gating(
+    logits: Any,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    renormalize: bool = False,
+    stream: Any = None,
+) -> tuple[Any, Any]:
+    """The int32 ids and float32 weights, each `[tokens, top_k]`, of the largest `logits`.
+
+    The best comes first, and of equals the lowest id. A weight is the expert's "softmax" or
+    "sigmoid" score. With `renormalize`, a token's weights add up to one.
+    """
+    if is_traced(logits):
+        from . import torch_ops
+
+        return torch_ops.gate(logits, top_k, scoring, renormalize, stream)
+    if is_tensor(logits):
+        from . import torch_autograd
+
+        if torch_autograd.is_recorded([logits]):
+            return torch_autograd.gate(logits, top_k, scoring, renormalize, stream)
+    arrays = execution.run(requests.gating(logits, top_k, scoring, renormalize), stream)
+    return arrays["topk_ids"], arrays["route_weights"]

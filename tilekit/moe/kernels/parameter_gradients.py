@@ -1,0 +1,124 @@
+"""The gradients of weights and biases: sums over each expert's slots.
+
+One block adds up all of an element, in slot order, so the bits never vary.
+"""
+
+import cuda.tile as ct
+
+from ...kernel import tile_kernel
+from ..configs import WeightGradientConfig
+from .addressing import ZERO, Int, indices, load_floats, load_rows
+
+RUNS_PER_BLOCK, _RIVALS = 16, 128
+
+
+@tile_kernel(do_not_specialize=("slots", "owners", "edges", "block_rows", "steps"))
+def find_runs(
+    slots: ct.Array, owners: ct.Array, edges: ct.Array, block_rows: int, steps: int
+) -> None:
+    """Expert `e` has the slots from `edges[2 * e]` up to `edges[2 * e + 1]`.
+
+    `steps` is the bit length of the number of slots.
+    """
+    # A slot's key is twice its expert, and one more for padding. Keys never fall, so bisect.
+    wanted = indices(ct.bid(0) * 2 * RUNS_PER_BLOCK, 2 * RUNS_PER_BLOCK)
+    low = ct.zeros(wanted.shape, ct.int32)
+    high = low + ct.gather(owners, owners.shape[0] - 1) * block_rows
+    for _ in range(steps):
+        middle = low + (high - low) // 2
+        key = 2 * ct.gather(owners, middle // block_rows) + (ct.gather(slots, middle) < 0)
+        is_before = (low < high) & (key < wanted)
+        low, high = ct.where(is_before, middle + 1, low), ct.where(is_before, high, middle)
+    ct.scatter(edges, wanted, low)
+
+
+@tile_kernel(do_not_specialize=("edges", "runs"))
+def order_runs(edges: ct.Array, runs: ct.Array) -> None:
+    """Lists each expert with its first slot and its number of routes, the busiest first.
+
+    Work that starts in this order does not end with one multiprocessor on the longest sum.
+    """
+
+    def count_of(expert: ct.Tile) -> ct.Tile:
+        return ct.gather(edges, 2 * expert + 1, padding_value=-1) - ct.gather(edges, 2 * expert)
+
+    expert = indices(ct.bid(0) * RUNS_PER_BLOCK, RUNS_PER_BLOCK)
+    count, ahead = count_of(expert), ct.zeros((RUNS_PER_BLOCK, _RIVALS), ct.int32)
+    for group in range(ct.cdiv(runs.shape[0], _RIVALS)):
+        rival = indices(group * _RIVALS, _RIVALS)
+        theirs, mine = count_of(rival)[None, :], count[:, None]
+        ahead += ct.where((theirs > mine) | ((theirs == mine) & (rival < expert[:, None])), 1, 0)
+    rank = ct.sum(ahead, axis=1)
+    ct.scatter(runs, (rank, 0), expert)
+    ct.scatter(runs, (rank, 1), ct.gather(edges, 2 * expert))
+    ct.scatter(runs, (rank, 2), count)
+
+
+def _run(runs: ct.Array, rank: int) -> tuple[int, ...]:
+    return tuple(ct.gather(runs, (rank, i), check_bounds=False) for i in ct.static_iter(range(3)))
+
+
+@tile_kernel(do_not_specialize="runs")
+def weight_gradient(
+    left: ct.Array,
+    right: ct.Array,
+    out: ct.Array,
+    runs: ct.Array,
+    config: ct.Constant[WeightGradientConfig],
+) -> None:
+    """`out[expert]` is `left.T @ right` over the expert's slots, whose padding holds zeros."""
+    tiles = config.tiles
+    BM, BN, BK = config.rows, tiles.columns, tiles.depth
+    height, columns = ct.cdiv(config.m, BM), ct.cdiv(config.n, BN)
+
+    def compute(tile: int) -> None:
+        expert, first, count = _run(runs, tile // (height * columns))
+        # The blocks that run together share the shorter side in L2.
+        within = tile % (height * columns)
+        if height * BM < columns * BN:
+            m, n = within % height, within // height
+        else:
+            m, n = within // columns, within % columns
+        acc = ct.zeros((BM, BN), ct.float32)
+        for k in range(first // BK, ct.cdiv(first + count, BK)):
+            a = ct.load(left, (k, m), (BK, BM), padding_mode=ZERO)
+            b = ct.load(right, (k, n), (BK, BN), padding_mode=ZERO)
+            acc = ct.mma(a.transpose(), b, acc)
+        ct.store(out, (expert, m, n), acc.astype(out.dtype).reshape((1, BM, BN)))
+
+    if tiles.persistent:
+        # The tiles get shorter, so every other round deals them out backwards.
+        total, blocks = out.shape[0] * height * columns, ct.num_blocks(0)
+
+        def place(turn: int) -> int:
+            return ct.where(turn % 2 == 0, ct.bid(0), blocks - 1 - ct.bid(0))
+
+        for turn in range(total // blocks + (place(total // blocks) < total % blocks)):
+            compute(turn * blocks + place(turn))
+    else:
+        compute(ct.bid(0))
+
+
+@tile_kernel(do_not_specialize=("runs", "slots", "route_weights", "out"))
+def bias_gradient(
+    rows: ct.Array,
+    route_weights: ct.Array | None,
+    out: ct.Array,
+    runs: ct.Array,
+    slots: ct.Array,
+    N: Int,
+    SLOTS: Int,
+    WIDTH: Int,
+) -> None:
+    """`out[expert]` is the weighted sum of the rows in the expert's slots."""
+    n = ct.bid(0)
+    expert, first, count = _run(runs, ct.bid(1))
+    total = ct.zeros((SLOTS, WIDTH), ct.float32)
+    for step in range(ct.cdiv(count, SLOTS)):
+        rank = indices(step * SLOTS, SLOTS)
+        slot, live = first + rank, rank < count
+        own = load_rows(rows, slot, live, n, WIDTH, N).astype(ct.float32)
+        if route_weights is not None:
+            own = own * load_floats(route_weights, ct.gather(slots, slot), live)[:, None]
+        total += own
+    ct.scatter(out, (expert, indices(n * WIDTH, WIDTH)), ct.sum(total, axis=0).astype(out.dtype))

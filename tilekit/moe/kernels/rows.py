@@ -1,0 +1,136 @@
+"""The kernels between the GEMMs, which move and combine whole rows."""
+
+import cuda.tile as ct
+
+from ...kernel import tile_kernel
+from ..configs import RouteGradientConfig
+from .activations import activate, gradients
+from .addressing import Int, indices, load_floats, load_rows, row_group, store_rows
+from .chaining import follow_previous
+
+_TABLES = ("slots", "owners", "experts", "block_rows")
+
+
+@tile_kernel(do_not_specialize=("positions", "route_weights"))
+def sum_routes(
+    rows: ct.Array,
+    positions: ct.Array | None,
+    route_weights: ct.Array | None,
+    out: ct.Array,
+    N: Int,
+    TOP_K: Int,
+    TOKENS: Int,
+    WIDTH: Int,
+) -> None:
+    """Weights and adds up each token's rows: in slot order, or with no `positions` route order."""
+    follow_previous()
+    n, token = ct.bid(0), indices(row_group() * TOKENS, TOKENS)
+    live = token < out.shape[0]
+    total = ct.zeros((TOKENS, WIDTH), ct.float32)
+    for choice in ct.static_iter(range(TOP_K)):
+        route = token * TOP_K + choice
+        weight = None if route_weights is None else load_floats(route_weights, route, live)
+        source = route if positions is None else ct.gather(positions, route)
+        row = load_rows(rows, source, live, n, WIDTH, N).astype(ct.float32)
+        # An inactive route's zeros stay zeros, whatever its weight.
+        total += row if weight is None else row * ct.where(row == 0, 0.0, weight[:, None])
+    store_rows(out, token, live, n, total, N)
+
+
+def _owner(owners: ct.Array, block: int) -> int:
+    """-1 for a block that is unused, or past the last."""
+    is_block = block < owners.shape[0] - 1
+    return owners.get_raw_memory().load_offset(block, mask=is_block, padding_value=-1)
+
+
+@tile_kernel(do_not_specialize=_TABLES)
+def sort_rows(
+    x: ct.Array,
+    out: ct.Array,
+    slots: ct.Array,
+    owners: ct.Array,
+    experts: int,
+    block_rows: int,
+    N: Int,
+    ROUTES_PER_ROW: Int,
+    SLOTS: Int,
+    WIDTH: Int,
+) -> None:
+    """Copies each route's row to its slot, and zeros to the padding, in the experts' blocks."""
+    # Blocks that run together have the same columns, so each of `x`'s is read from memory once.
+    for group in range(ct.bid(0), slots.shape[0] // SLOTS, ct.num_blocks(0)):
+        slot = indices(group * SLOTS, SLOTS)
+        route = ct.gather(slots, slot, check_bounds=False)
+        expert = _owner(owners, group // (block_rows // SLOTS))
+        if (expert >= 0) & (expert < experts):
+            for n in range(ct.bid(1), ct.cdiv(N, WIDTH), ct.num_blocks(1)):
+                rows = load_rows(x, max(route, 0) // ROUTES_PER_ROW, route >= 0, n, WIDTH, N)
+                store_rows(out, slot, slot >= 0, n, rows, N)
+
+
+@tile_kernel(do_not_specialize=(*_TABLES, "route_weights", "route_weights_gradient", "bias"))
+def route_gradients(
+    source: ct.Array,
+    upstream: ct.Array | None,
+    route_weights: ct.Array | None,
+    bias: ct.Array | None,
+    out_gradient: ct.Array | None,
+    weighted: ct.Array | None,
+    source_gradient: ct.Array | None,
+    route_weights_gradient: ct.Array | None,
+    slots: ct.Array,
+    owners: ct.Array,
+    experts: int,
+    block_rows: int,
+    config: ct.Constant[RouteGradientConfig],
+) -> None:
+    """Goes back through `route_weight * (weights @ activation(source) + bias)`, route by route.
+
+    `upstream` is `out_gradient @ weights`, and both are in slot order. So are `weighted`, which
+    receives `route_weight * activation(source)`, and `source_gradient`. Any output may be None.
+    """
+    N, SLOTS, WIDTH, activation = config.n, config.slots, config.width, config.activation
+    HALVES = 2 if activation is not None and activation.gated else 1
+    expert = _owner(owners, row_group() // (block_rows // SLOTS))
+    if expert < 0:
+        return
+    slot = indices(row_group() * SLOTS, SLOTS)
+    route = ct.gather(slots, slot, check_bounds=False)
+    every, live = slot >= 0, route >= 0
+    products = ct.zeros((SLOTS, WIDTH), ct.float32)
+
+    def read(array: ct.Array, rows: ct.Tile, n: int, row_length: int) -> ct.Tile:
+        return load_rows(array, rows, live, n, WIDTH, row_length).astype(ct.float32)
+
+    def write_gradients(n: int, of_halves: tuple[ct.Tile, ...]) -> None:
+        """In the order of the first projection's rows."""
+        if activation.interleaved:
+            pairs = ct.cat((of_halves[0][:, :, None], of_halves[1][:, :, None]), 2)
+            store_rows(source_gradient, slot, every, n, pairs.reshape((SLOTS, 2 * WIDTH)), 2 * N)
+        else:
+            for half in ct.static_iter(range(HALVES)):
+                row = slot.astype(ct.int64) * HALVES + half
+                store_rows(source_gradient, row, every, n, of_halves[half], N)
+
+    if expert < experts:
+        weight = 1.0 if route_weights is None else load_floats(route_weights, route, live)[:, None]
+        first = (max(route, 0) // config.routes_per_row).astype(ct.int64) * HALVES
+        for n in range(ct.cdiv(N, WIDTH)):
+            halves = tuple(read(source, first + h, n, N) for h in ct.static_iter(range(HALVES)))
+            activated = halves[0] if activation is None else activate(halves, activation)
+            if weighted is not None:
+                store_rows(weighted, slot, every, n, activated * weight, N)
+            if upstream is not None:
+                own = read(upstream, slot, n, N)
+                products += own * activated
+                if source_gradient is not None:
+                    write_gradients(n, gradients(halves, own * weight, activation))
+        if bias is not None:
+            for n in range(ct.cdiv(config.out_features, WIDTH)):
+                column = indices(n * WIDTH, WIDTH)
+                at = expert * config.out_features + column
+                term = load_floats(bias, at, column < config.out_features)
+                products += read(out_gradient, slot, n, config.out_features) * term[None, :]
+    if route_weights_gradient is not None:
+        total = ct.sum(products, axis=1).astype(route_weights_gradient.dtype)
+        route_weights_gradient.get_raw_memory().store_offset(route, total, mask=live)

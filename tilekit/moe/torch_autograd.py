@@ -1,0 +1,102 @@
+"""The MoE calls under eager autograd, where a Function costs the host less than an op does."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ..core import modes
+from . import execution, requests, torch_passes, torch_streams
+from .requests import Call, Operands
+
+
+def is_recorded(operands: Iterable[Any]) -> bool:
+    """Whether autograd must see the call. In forward mode it then says that it has no formula."""
+    tensors = (operand for operand in operands if isinstance(operand, Tensor))
+    if forward_ad._current_level >= 0:
+        return any(
+            t.requires_grad or forward_ad.unpack_dual(t).tangent is not None for t in tensors
+        )
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def perform(call: Call, out: Tensor | None, stream: Any) -> Tensor:
+    if out is not None:
+        requests.forward(call, out)
+    with _made_current(stream, call.operands.input):
+        result = _Experts.apply(call, stream, *call.operands)
+        if out is None:
+            return result
+        if out.grad_fn and not out._is_view():
+            out.detach_()  # a reused output would chain every call's graph to the one before
+        return out.copy_(result)
+
+
+def gate(
+    logits: Tensor, top_k: int, scoring: str, renormalize: bool, stream: Any
+) -> tuple[Tensor, Tensor]:
+    with _made_current(stream, logits):
+        return _Gating.apply(logits, top_k, scoring, renormalize, stream)
+
+
+def _made_current(stream: Any, tensor: Tensor) -> AbstractContextManager[Any]:
+    """Autograd runs a backward pass on the stream that was current in the forward pass."""
+    own = torch_streams.on_device_of(tensor, stream)
+    return nullcontext() if own is None else torch.cuda.stream(own)
+
+
+def _as_in_forward(then: modes.Modes) -> AbstractContextManager[Any]:
+    """A backward pass may run after the `with tilekit.backend` block, or in another thread."""
+    return modes.backend(then.backend, then.target) if then.backend else nullcontext()
+
+
+def forward_and_save(ctx: Any, call: Call, wanted: Sequence[bool], stream: Any) -> Tensor:
+    result, preactivations = torch_passes.forward(call, stream)
+    saved = torch_passes.to_save(call.kind, call.operands, wanted, preactivations is not None)
+    ctx.save_for_backward(preactivations, *(x if isinstance(x, Tensor) else None for x in saved))
+    others = Operands(*(None if isinstance(x, Tensor) else x for x in saved))
+    ctx.call, ctx.modes = call._replace(operands=others), modes.current.get()
+    return result
+
+
+def backward_from_saved(ctx: Any, gradient: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+    torch_passes.refuse_second_order()
+    preactivations, *tensors = ctx.saved_tensors
+    pairs = zip(tensors, ctx.call.operands, strict=True)
+    operands = Operands(*(other if tensor is None else tensor for tensor, other in pairs))
+    with _as_in_forward(ctx.modes):
+        call = ctx.call._replace(operands=operands)
+        return torch_passes.backward(call, gradient, preactivations, wanted)
+
+
+class _Experts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, stream: Any, *operands: Any) -> Tensor:
+        return forward_and_save(ctx, call, ctx.needs_input_grad[2:], stream)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *backward_from_saved(ctx, gradient, ctx.needs_input_grad[2:])
+
+
+class _Gating(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, top_k: int, scoring: str, renormalize: bool, stream: Any
+    ) -> tuple[Tensor, Tensor]:
+        arrays = execution.run(requests.gating(logits, top_k, scoring, renormalize), stream)
+        ids, weights = arrays["topk_ids"], arrays["route_weights"]
+        ctx.save_for_backward(logits, ids, weights)
+        ctx.options, ctx.modes = (scoring, renormalize), modes.current.get()
+        return ids, weights
+
+    @staticmethod
+    def backward(ctx: Any, _: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        torch_passes.refuse_second_order()
+        with _as_in_forward(ctx.modes):
+            logits, ids, weights = ctx.saved_tensors
+            gradient = torch_passes.gating_backward(logits, ids, weights, upstream, *ctx.options)
+        return gradient, None, None, None, None
