@@ -1,0 +1,250 @@
+import copy
+import functools
+import importlib
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from moe_problems import DEVICES, error
+from transformers.activations import ACT2FN
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+from transformers.models.mixtral.modeling_mixtral import MixtralExperts
+
+import tilekit
+from tilekit.moe import Activation, checks, execution, register_transformers
+from tilekit.moe.transformers_activations import recognise
+
+on_both = pytest.mark.parametrize("device", DEVICES)
+HIDDEN, INNER, EXPERTS, TOP_K = 32, 24, 4, 2
+SIZES = {
+    "hidden_size": HIDDEN,
+    **dict.fromkeys(["intermediate_size", "moe_intermediate_size"], INNER),
+    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], EXPERTS),
+}
+STACKS = {"gate_up_weights", "down_weights"}
+register_transformers()
+
+
+def experts_classes():
+    for path in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py")):
+        for name in re.findall(r"@use_experts_implementation.*\nclass (\w+)", path.read_text()):
+            module = importlib.import_module(f"transformers.models.{path.parent.name}.{path.stem}")
+            yield getattr(module, name)
+
+
+def make(kind, device="cpu", dtype=torch.bfloat16, **changes):
+    """Preactivations are large enough to reach every limit."""
+    names = {"hidden_act": "silu", "hidden_activation": "gelu_pytorch_tanh"}
+    others = {"mlp_hidden_act": "relu2", "moe_latent_size": None, "moe_num_experts": EXPERTS}
+    numbers = {"swiglu_limit": 7.0, "swiglu_alpha": 1.702}
+    config = SimpleNamespace(**SIZES | names | others | numbers | changes)
+    module = kind(config)
+    torch.manual_seed(0)
+    for parameter in module.parameters():
+        parameter.data.normal_()
+    return module.to(device, dtype)
+
+
+def inputs(device="cpu", dtype=torch.bfloat16, tokens=13):
+    torch.manual_seed(1)
+    weights, ids = torch.rand(tokens, EXPERTS).topk(TOP_K)
+    return torch.randn(tokens, HIDDEN).to(device, dtype), ids.to(device), weights.to(device, dtype)
+
+
+def solve(module, implementation, x, ids, weights, call=None):
+    module.config._experts_implementation = implementation
+    leaves = [x.detach().requires_grad_(), weights.detach().requires_grad_(), *module.parameters()]
+    out = (module if call is None else call)(leaves[0], ids, leaves[1])
+    upstream = torch.arange(out.numel(), device=out.device).sin().bfloat16().view_as(out)
+    return [out, *torch.autograd.grad(out, leaves, upstream.to(out.dtype))]
+
+
+def check(module, x, ids, weights, peer="eager"):
+    """As near to float32 as eager is, which rounds at the same points and at more."""
+    exact = solve(copy.deepcopy(module).float(), peer, x.float(), ids, weights.float())
+    eager, ours = (solve(module, name, x, ids, weights) for name in (peer, "tilekit"))
+    for mine, theirs, due in zip(ours, eager, exact, strict=True):
+        assert mine.dtype == theirs.dtype
+        assert error(mine, due) < 1.5 * error(theirs, due) + 2**-8 or error(mine, theirs) < 2**-7
+
+
+@on_both
+def test_every_family_is_fused_and_matches_eager(device):
+    classes = list(experts_classes())
+    assert len({kind.__module__ for kind in classes}) >= 54
+    for kind in classes:
+        module = make(kind, device)
+        assert recognise(module), kind
+        if kind.__name__.startswith("OpenAIPrivacy"):  # its eager experts compute in float32
+            module.limit = 1000.0
+        check(module, *inputs(device))
+
+
+@pytest.mark.parametrize("name", sorted(ACT2FN))
+def test_only_the_kernels_own_functions_are_recognised(name):
+    gelus = ["gelu_accurate", "gelu_fast", "gelu_new", "gelu_python_tanh", "gelu_pytorch_tanh"]
+    known = {"silu": "silu", "swish": "silu", "relu2": "relu2"} | dict.fromkeys(gelus, "gelu_tanh")
+    due = Activation(known[name]) if name in known else None
+    assert recognise(make(MixtralExperts, hidden_act=name)) == due
+
+
+def halved(function):
+    return functools.wraps(function)(lambda *args: function(*args) / 2)
+
+
+CHANGES = {
+    "exact GELU": lambda module, patch: setattr(module, "act_fn", ACT2FN["gelu"]),
+    "parameters": lambda module, patch: setattr(module, "act_fn", torch.nn.PReLU()),
+    "hook": lambda module, patch: module.act_fn.register_forward_hook(lambda *a: a[-1] / 2),
+    "own gate": lambda module, patch: setattr(module, "_apply_gate", halved(module._apply_gate)),
+    "patched gate": lambda module, patch: patch.setattr(
+        type(module), "_apply_gate", halved(type(module)._apply_gate)
+    ),
+    "patched function": lambda module, patch: patch.setattr(
+        type(module.act_fn), "forward", halved(type(module.act_fn).forward)
+    ),
+}
+
+
+@on_both
+@pytest.mark.parametrize("change", CHANGES)
+def test_anything_else_runs_through_the_modules_own_function(device, change, monkeypatch):
+    module = make(MixtralExperts)
+    assert recognise(module)
+    CHANGES[change](module, monkeypatch)
+    assert recognise(module) is None
+    # Mixtral's eager code has the gate written into it.
+    peer = "batched_mm" if change.endswith("gate") else "eager"
+    check(module.to(device, torch.bfloat16), *inputs(device), peer)
+
+
+def test_a_known_name_with_another_formula_is_not_trusted(monkeypatch):
+    def changed(self, rows):
+        return rows[:, ::2].clamp(max=self.limit) * rows[:, 1::2]
+
+    code = changed.__code__.replace(co_qualname="GptOssExperts._apply_gate")
+    function = type(changed)(code, GptOssExperts._apply_gate.__globals__)
+    monkeypatch.setattr(GptOssExperts, "_apply_gate", function)
+    assert recognise(make(GptOssExperts)) is None
+
+
+@on_both
+def test_sentinel_ids_are_inactive_and_the_weights_are_not_copied(device, monkeypatch):
+    module, (x, ids, weights), seen = make(GptOssExperts, device), inputs(device), set()
+    run, is_remote = execution.run, ids == 1
+
+    def watched(*args):
+        arrays = run(*args)
+        seen.update(arrays[name].data_ptr() for name in arrays.keys() & STACKS)
+        return arrays
+
+    monkeypatch.setattr(execution, "run", watched)
+    ours = solve(module, "tilekit", x, ids.masked_fill(is_remote, EXPERTS), weights)
+    assert seen == {module.gate_up_proj.data_ptr(), module.down_proj.data_ptr()}
+    assert not ours[2][is_remote].any()
+    due = solve(module, "tilekit", x, ids, weights.masked_fill(is_remote, 0))
+    due[2][is_remote] = 0
+    assert all(map(torch.equal, ours, due))
+
+
+@on_both
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_autocast(device, stored):
+    module = make(MixtralExperts, device).to(stored)
+    arguments = [a.float() if a.is_floating_point() else a for a in inputs(device)]
+    with torch.autocast(device, torch.bfloat16):
+        check(module, *arguments)
+
+
+def test_float32_experts_run_in_transformers_with_a_warning():
+    module, arguments = make(MixtralExperts, dtype=torch.float32), inputs(dtype=torch.float32)
+    with pytest.warns(RuntimeWarning, match="dtype=torch.bfloat16"):
+        ours = solve(module, "tilekit", *arguments)
+    assert all(map(torch.equal, ours, solve(module, "grouped_mm", *arguments)))
+
+
+def test_calls_past_the_limits_are_split(monkeypatch):
+    monkeypatch.setattr(checks, "MOST_EXPERTS", 2)
+    monkeypatch.setattr(checks, "I32_MAX", 2 * INNER * HIDDEN)
+    check(make(MixtralExperts), *inputs(tokens=50))
+
+
+@on_both
+@pytest.mark.parametrize("kind", [GptOssExperts, MixtralExperts])
+def test_a_compiled_module_follows_changes_of_its_activation(device, kind):
+    torch._dynamo.reset()
+    module, arguments = make(kind, device), inputs(device)
+    call = torch.compile(module, backend="aot_eager", fullgraph=True, dynamic=True)
+    for _ in range(2):
+        ours = solve(module, "tilekit", *arguments, call=call)
+        assert all(map(torch.equal, ours, solve(module, "tilekit", *arguments)))
+        module.limit, module.act_fn = 2.0, ACT2FN["gelu"]
+
+
+MODELS = {
+    "qwen3_moe": {},
+    "gpt_oss": {"layer_types": ["full_attention"]},
+    "gemma4_text": {
+        "enable_moe_block": True,
+        "top_k_experts": TOP_K,
+        "hidden_size_per_layer_input": 0,
+        "global_head_dim": 16,
+    },
+    "nemotron_h": {"layers_block_type": ["attention", "moe"], "num_hidden_layers": 2},
+    "deepseek_v4": {"swiglu_limit": 0.5, "q_lora_rank": 16, "o_lora_rank": 16, "o_groups": 2},
+}
+
+
+def tiny_model(family, device):
+    sizes = {"vocab_size": 50, "num_hidden_layers": 1, "num_experts_per_tok": TOP_K}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+    options = SIZES | sizes | heads | {"initializer_range": 0.2} | MODELS[family]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **options)
+    options = {"dtype": torch.float16, "experts_implementation": "tilekit"}
+    return transformers.AutoModelForCausalLM.from_config(config, **options).to(device).eval()
+
+
+@on_both
+@pytest.mark.parametrize("family", MODELS)
+def test_a_tiny_model_trains_and_generates_as_with_eager_experts(device, family):
+    model, results = tiny_model(family, device), []
+    tokens = torch.arange(3, 15, device=device).view(2, 6)
+    for implementation in ("tilekit", "eager"):
+        model.set_experts_implementation(implementation)
+        model.zero_grad()
+        before = tilekit.counters()
+        out = model(tokens, labels=tokens)
+        out.loss.backward()
+        assert (tilekit.counters() != before) == (implementation == "tilekit")
+        gradients = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
+        text = model.generate(tokens, max_new_tokens=3, do_sample=False)
+        results.append((out.logits, torch.cat(gradients), text))
+    ours, eager = results
+    assert error(ours[0], eager[0]) < 3e-3 and error(ours[1], eager[1]) < 1e-2
+    assert torch.equal(ours[2], eager[2])
+
+
+@pytest.mark.gpu
+def test_generate_compiles_its_decoding_step_into_a_cuda_graph():
+    model, tokens = tiny_model("qwen3_moe", "cuda"), torch.arange(3, 9, device="cuda")[None]
+    options = {"max_new_tokens": 8, "do_sample": False}
+    compiling = transformers.CompileConfig(fullgraph=True)
+    torch._dynamo.reset()
+    text = model.generate(
+        tokens, cache_implementation="static", compile_config=compiling, **options
+    )
+    assert torch.equal(text, model.generate(tokens, **options))
+
+
+def test_transformers_is_imported_only_on_request(python):
+    script = """
+        import sys, tilekit.moe
+        assert not {"torch", "transformers"} & set(sys.modules)
+        sys.modules["transformers"] = None
+        tilekit.moe.register_transformers()
+    """
+    assert "pip install 'tilekit[transformers]'" in python(script=script, check=False).stderr
