@@ -2,7 +2,7 @@
 
 from .activation import Activation
 from .gating import topk_gating
-from .integrations import register_transformers
+from .integrations import expert_parallel_layer, register_transformers
 from .layer import expert_layer
 from .matmul import MoeInputMode, routed_grouped_matmul
 from .routing import MoeRouting
@@ -13,6 +13,7 @@ __all__ = [
     "MoeInputMode",
     "MoeRouting",
     "expert_layer",
+    "expert_parallel_layer",
     "register_transformers",
     "routed_grouped_matmul",
     "topk_gating",
