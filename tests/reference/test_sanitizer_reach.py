@@ -89,6 +89,15 @@ def test_unsigned_arithmetic_that_is_meant_to_wrap():
     assert kinds_of(unmeant, 1, ones(8), np.uint32([0])) == ["overflow"]
 
 
+def test_a_negative_difference_behind_a_counted_comparison_is_no_overflow():
+    @tile_kernel
+    def pick(out, a, b):
+        ct.scatter(out, ct.astype(a - b > 0, ct.int32), 2.0)
+
+    assert kinds_of(pick, 1, out := ones(2), 3, 5) == [] and out.tolist() == [2, 1]
+    assert kinds_of(pick, 1, ones(2), -(2**31), 5) == ["overflow"]
+
+
 def test_overflow_that_ends_a_while_loop():
     @tile_kernel
     def stride_on(out, step):

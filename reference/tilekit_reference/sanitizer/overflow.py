@@ -75,7 +75,8 @@ def watched_ops(plan: Plan, mixing: set[Op]) -> dict[Op, Readings]:
 
     def read_unsigned_by(users: list[Op]) -> set[Value]:
         operands = (v for op in users if not op.attributes["signed"] for v in op.operands)
-        return plan.flow.influences(operands, lambda op: opaque(op) or op.name == "exti")
+        # How a comparison's result is read says nothing of the numbers that it compared.
+        return plan.flow.influences(operands, lambda op: opaque(op) or op.name in ("exti", "cmpi"))
 
     # Integers are signless. The op that widens one tells how it was meant. An unsigned comparison
     # only hints at it, since signed numbers are cast for one.
