@@ -3,11 +3,8 @@
 import contextlib
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
-
-import cuda.tile as ct
-
-from tilekit_reference.errors import InvalidKernelError
 
 from .. import backends, driver
 from ..arrays import NOWHERE, TRACER, is_tracing, untraced
@@ -21,7 +18,6 @@ from ..core.arguments import Arguments
 from ..core.backend import Backend
 from ..core.identity import under_its_name
 from ..core.keys import CacheKey
-from ..core.specialization import Specialization, Target
 from ..errors import ArgumentError, CompilerError, GpuError, RecompileError
 from ..kernel import TileKernel, split_stream
 from ..launcher import LateLauncher, Resolved
@@ -30,7 +26,8 @@ from .choices import Choice
 from .comparison import Tolerance
 from .configs import Config
 from .space import Key, Question, Space, Values, Variant, bucket
-from .trials import TuningReport, no_configuration_works
+from .stand_ins import StandIns
+from .trials import TuningReport
 
 _MOST_GUESSES = 4096
 _MOST_KEPT_CUBINS = 512
@@ -96,7 +93,7 @@ class Autotuner(TileKernel):
         self._settled: dict[tuple[Question, int], Variant] = {}
         """By question and device."""
         self._generation = choices.generation[0]
-        self._verdicts: dict[tuple[CacheKey, Target], Exception | None] = {}
+        self._stand_ins = StandIns(self._family, self._space.binder.kernel)
         self._compiled: dict[tuple[CacheKey, str], Cubin] = {}
 
     def __getitem__(self, config: Any) -> Any:
@@ -200,9 +197,10 @@ class TunedLauncher(LateLauncher):
         question = space.question(values, arguments, variants)
         if not isinstance(backend, CudaBackend) or not backend.multiprocessors():
             stored = [variant for _, variant in self._stored(question, variants, backend)]
+            resolve = partial(self._with, values=values)
             if freezing.blocks:
-                return self._stand_in(stored, variants, values, backend)
-            return stored[0] if stored else self._first_valid(variants, values, backend)
+                return tuner._stand_ins.warm(stored, variants, resolve, backend)
+            return stored[0] if stored else tuner._stand_ins.first_valid(variants, resolve, backend)
         tuner._forget_if_stale()
         if not (variant := tuner._settled.get((question, backend.device))):
             may_tune = may_tune and self._can_tune(backend, arguments, values, variants[0])
@@ -247,9 +245,9 @@ class TunedLauncher(LateLauncher):
             return own[0], True
         if may_tune:
             return self._search(backend, question, variants, values)[0], True
-        variant = self._stand_in(
-            [*own, *(variant for _, variant in stored)], variants, values, backend
-        )
+        preferred = [*own, *(variant for _, variant in stored)]
+        resolve = partial(self._with, values=values)
+        variant = self._kernel._stand_ins.warm(preferred, variants, resolve, backend)
         return variant, variant in own or not has_compiler
 
     def _is_capturing(self, backend: CudaBackend, arguments: Arguments) -> bool:
@@ -283,56 +281,6 @@ class TunedLauncher(LateLauncher):
             question, tuner._space.source, Choice(report.gpu, backend.architecture, variant.label)
         )
         return variant, report
-
-    def _stand_in(
-        self, preferred: list[Variant], variants: list[Variant], values: Values, backend: Backend
-    ) -> Variant:
-        """Where there is no choice for this GPU: one for its kind, or else whatever is warm."""
-        family = self._kernel._family
-        for variant in (*preferred, *variants):
-            with contextlib.suppress(ArgumentError):
-                launcher, args, kwargs = self._with(variant, values)
-                if family.is_warm(launcher.key(*args, **kwargs), backend.target):
-                    return variant
-        return preferred[0] if preferred else self._first_valid(variants, values, backend)
-
-    def _first_valid(self, variants: list[Variant], values: Values, backend: Backend) -> Variant:
-        tuner = self._kernel
-        errors: list[Exception] = []
-        for variant in variants:
-            try:
-                launcher, args, kwargs = self._with(variant, values)
-                if backend.target.architecture:
-                    backend.check_grid(launcher._grid)
-                key = launcher.key(*args, **kwargs)
-            except ArgumentError as error:
-                errors.append(error)
-                continue
-            if (key, backend.target) not in tuner._verdicts:
-                tuner._verdicts[key, backend.target] = _verdict(tuner, key, backend)
-            if (failure := tuner._verdicts[key, backend.target]) is None:
-                return variant
-            errors.append(failure)
-        raise no_configuration_works(tuner._space.binder.kernel, variants[0], errors[0])
-
-
-def _verdict(tuner: Autotuner, key: CacheKey, backend: Backend) -> Exception | None:
-    """Why a key cannot be compiled. Only the front end is asked, so nothing becomes warm."""
-    from tilekit_reference.ir.bytecode import decode
-    from tilekit_reference.ir.verify import verify
-
-    try:
-        if not tuner._family.is_warm(key, backend.target):
-            verify(
-                decode(
-                    Specialization(tuner._family, key).export(
-                        architecture=backend.target.architecture
-                    )
-                )
-            )
-    except (ct.TileError, InvalidKernelError) as error:
-        return error
-    return None
 
 
 def _has_compiler() -> bool:
