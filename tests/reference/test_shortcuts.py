@@ -90,3 +90,35 @@ def test_a_fused_multiply_add_is_nearest_beside_ties(rng, dtype):
         a, b, c, *results = (Fraction(float(value)) for value in column)
         errors = [abs(a * b + c - result) for result in results]
         assert errors[0] == min(errors)
+
+
+@tile_kernel
+def convert(x, out):
+    ct.store(out, (ct.bid(0),), ct.load(x, (ct.bid(0),), (1024,)).astype(out.dtype))
+
+
+@pytest.mark.parametrize("finite", [True, False])
+def test_large_conversions_of_every_float16_and_the_ties_between_them(finite):
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    halves = halves[np.isfinite(halves)] if finite else halves
+    convert[len(halves) // 1024](halves, wide := np.zeros(len(halves), np.float32))
+    assert_same(wide, halves.astype(np.float32))
+    with np.errstate(all="ignore"):
+        ties = (wide + np.copysign(np.spacing(np.abs(halves)).astype(np.float32) / 2, wide)).clip(
+            *((-65520, 65520) if finite else (-np.inf, np.inf))
+        )
+        for step in (-1, 0, 1):
+            x = (ties.view(np.int32) + step).view(np.float32)
+            convert[len(x) // 1024](x, narrow := np.zeros(len(x), np.float16))
+            assert_same(narrow, x.astype(np.float16))
+
+
+def test_int32_offsets_wrap_before_they_are_widened():
+    @tile_kernel
+    def rows(x, starts, out, first):
+        offsets = ct.load(starts, (0,), (16,))[:, None] + (first + ct.arange(16, dtype=ct.int32))
+        ct.store(out, (0, 0), x.get_raw_memory().load_offset(offsets))
+
+    x, out = np.arange(256, dtype=np.float32), np.zeros((16, 16), np.float32)
+    rows[1](x, np.int32(-(2**31) + 16 * np.arange(16)), out, -(2**31))
+    assert out.ravel().tolist() == x.tolist()

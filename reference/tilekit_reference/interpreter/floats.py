@@ -8,7 +8,7 @@ import numpy as np
 from ..ir.elements import BF16, E8M0, F16, F32, F64, TF32, Array, Element, FloatFormat
 
 SMALLEST_NORMAL_F32 = np.float32(2.0**-126)
-_WORTH_A_TABLE = 1024
+_WORTH_A_TABLE, _WORTH_BIT_TRICKS = 1024, 16384
 _TO_INTEGER: dict[str, Callable[[Array], Array]] = {
     "even": np.rint,
     "zero": np.trunc,
@@ -26,7 +26,18 @@ def widen(stored: Array, element: Element) -> Array:
         bits = _packed(stored).astype(np.uint32)
         bits <<= 16
         return bits.view(np.float32)
-    return _values(element.format).take(_packed(stored), mode="wrap")
+    stored = _packed(stored)
+    if element is F16 and stored.size >= _WORTH_BIT_TRICKS and _shifts_widen(stored):
+        bits = np.left_shift(stored.view(np.int16), 13, dtype=np.int32)
+        bits &= ~(7 << 28)  # the copies of the sign
+        return np.multiply(values := bits.view(np.float32), 2.0**112, out=values)
+    return _values(element.format).take(stored, mode="wrap")
+
+
+def _shifts_widen(halves: Array) -> bool:
+    """Not infinities and NaN; nor subnormals, if some library has the CPU flush them."""
+    is_finite = halves.max() < 0xFC00 and halves.view(np.int16).max() < 0x7C00
+    return bool(is_finite and SMALLEST_NORMAL_F32 / 2 * 2)
 
 
 def _packed(tile: Array) -> Array:
@@ -44,7 +55,7 @@ def narrow(values: Array, element: Element, rounding: str = "even") -> Array:
         if element is F32:
             return values.astype(np.float32, copy=False)
         if element is F16:
-            return values.astype(np.float16).view(np.uint16)
+            return _to_float16(values)
         if element is BF16 and values.dtype == np.float32:
             return _to_bfloat16(values)
     if element.bits <= 8 and values.dtype == np.float32 and values.size >= _WORTH_A_TABLE:
@@ -65,6 +76,24 @@ def _narrowed(element: Element, rounding: str) -> Array:
         return narrow(widen(np.arange(1 << 16), BF16).astype(np.float64), element, rounding)
 
 
+def _to_float16(values: Array) -> Array:
+    """Adding 2^13 times a number's leading power of two leaves its rounded significand."""
+    is_worth_it = values.dtype == np.float32 and values.size >= _WORTH_BIT_TRICKS
+    if not (is_worth_it and (magnitudes := np.abs(values)).max() < 65536):
+        return values.astype(np.float16).view(np.uint16)
+    power = np.maximum(magnitudes, np.float32(2.0**-14)).view(np.uint32)
+    power &= 0x7F800000
+    power += 13 << 23
+    magnitudes += power.view(np.float32)
+    power -= 126 << 23
+    power >>= 13
+    power += magnitudes.view(np.uint32)  # its exponent falls out of the low half
+    sign = np.right_shift(values.view(np.uint32), 16, out=magnitudes.view(np.uint32))
+    sign &= 0x8000
+    power |= sign
+    return power.astype(np.uint16)
+
+
 def _to_bfloat16(values: Array) -> Array:
     """Adding just under half a step, plus the last kept bit, rounds ties to even."""
     bits = values.view(np.uint32)
@@ -81,7 +110,7 @@ def _to_bfloat16(values: Array) -> Array:
 
 def flush(values: Array) -> Array:
     """Subnormal float32 values become zeros of the same sign."""
-    return np.where(np.abs(values) < SMALLEST_NORMAL_F32, values * 0, values)
+    return values * (np.abs(values) >= SMALLEST_NORMAL_F32)
 
 
 @cache

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from ..ir import TOKEN, Function, Location, Op, Region, Tile, Value
-from ..ir.elements import I64
+from ..ir.elements import I32, I64
 from ..ir.kinds import ACCESSES
 from .ops import PURE
 from .ops.access import ADDRESS_ROLES
@@ -102,7 +102,7 @@ class _Simplifier:
         base, terms, masks, indices = op.operands[0], [], op.named("mask"), []
         if base.op and base.op.name == "offset":
             base, offset = base.op.operands
-            terms = [offset] if self.observed else _parts(offset, "addi")
+            terms = [offset] if self.observed else _parts(_before_widening(offset), "addi")
             indices = _axis_indices(op, offset) if self.observed else []
         if not self.observed:
             masks = [part for mask in masks for part in _parts(mask, "andi")]
@@ -144,10 +144,16 @@ def _behind(value: Value, *names: str) -> Value:
     return value
 
 
+def _before_widening(offset: Value) -> Value:
+    """An int32 sum's terms stay int32, and so it wraps as it should when they are added."""
+    maker = offset.op
+    if maker and maker.name == "exti" and maker.attributes["signed"]:
+        return maker.operands[0] if maker.operands[0].type.element is I32 else offset
+    return offset
+
+
 def _parts(value: Value, combiner: str) -> list[Value]:
     """The operands of a tree of one op, or the value itself if the tree is too large to gain."""
-    if combiner == "addi" and value.type.element is not I64:  # it may wrap
-        return [value]
     parts, pending = [], [value]
     while pending:
         if (maker := (part := pending.pop()).op) and maker.name == combiner:
@@ -161,7 +167,8 @@ def _parts(value: Value, combiner: str) -> list[Value]:
 
 def _axis_indices(access: Op, offset: Value) -> list[Value]:
     """The indices of a gather, from the sum of products that the front end made of them."""
-    products = [term.op for term in _parts(offset, "addi")]
+    terms = _parts(offset, "addi") if offset.type.element is I64 else [offset]
+    products = [term.op for term in terms]
     own = [op for op in products if op and op.name == "muli" and op.location == access.location]
     return [op.operands[0] for op in own] if len(own) == len(products) else []
 

@@ -26,7 +26,8 @@ class Pointers(Footprint):
         self.base, self.terms, self.masks = base, terms, masks
 
     def addresses(self) -> tuple[Array, Array]:
-        return self.base, reduce(np.add, self.terms) if self.terms else np.zeros_like(self.base)
+        offsets = reduce(np.add, self.terms) if self.terms else np.zeros_like(self.base)
+        return self.base, offsets.astype(np.int64, copy=False)
 
     def mask(self) -> Array | None:
         return conjunction(*self.masks)
@@ -73,8 +74,10 @@ class Pointers(Footprint):
         if (mask is not None and mask.shape[-1] > 1) or not (np.diff(columns) == 1).all():
             return None
         first = np.int64((self.base.item() - buffer.address) // buffer.itemsize)
-        starts: Array = reduce(np.add, [term[..., 0] for term in self.terms]) + first
-        active = None
+        starts: Array = reduce(np.add, [term[..., 0] for term in self.terms])
+        if starts.max() > np.iinfo(starts.dtype).max - length:  # a row may wrap
+            return None
+        starts, active = starts + first, None
         if mask is not None:
             starts, active = np.broadcast_arrays(starts, mask[..., 0])
         used = starts if active is None else starts[active]
