@@ -115,9 +115,13 @@ HOPPER_TRANSPOSED_HALVES = {
 """The same, with all gates before all ups. Under 128 columns, each half's reads are too short."""
 HOPPER_WEIGHT_GRADIENT = Tiles(256, 64, 1, 8, persistent=True)
 UNTUNED = {
-    rows: Tiles(64 if rows < 64 else 128, 64, 1 + (rows < 128), group=8) for rows in HOPPER_SORTED
+    16: Tiles(64, 64, 2, group=8),
+    32: Tiles(64, 64, 2, group=8),
+    64: Tiles(128, 64, 2, group=8),
+    128: Tiles(128, 64, 1, 8, group=8),
+    160: Tiles(128, 64, 1, 8, group=8),
 }
-"""Small enough for every architecture's shared memory."""
+"""Small enough for every architecture's shared memory and registers."""
 RAGGED = Tiles(64, 32, 2, group=8)
 
 
