@@ -247,4 +247,4 @@ def test_transformers_is_imported_only_on_request(python):
         sys.modules["transformers"] = None
         tilekit.moe.register_transformers()
     """
-    assert "pip install 'tilekit[transformers]'" in python(script=script, check=False).stderr
+    assert "pip install 'transformers>=5.17'" in python(script=script, check=False).stderr

@@ -11,7 +11,7 @@ def register_transformers() -> None:
     try:
         from transformers.integrations.moe import ExpertsInterface
     except ImportError as error:
-        error.add_note("tilekit needs transformers 5.17: pip install 'tilekit[transformers]'.")
+        error.add_note("tilekit needs transformers 5.17: pip install 'transformers>=5.17'.")
         raise
     from .transformers_experts import experts_forward
 
