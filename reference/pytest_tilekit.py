@@ -14,6 +14,7 @@ _OPTIONS: dict[str, tuple[dict[str, Any], str]] = {
     "orders": ({"type": int, "metavar": "N"}, "sanitize each launch in N more orders of blocks"),
     "sarif": ({"metavar": "PATH"}, "sanitize, and write the findings as SARIF"),
     "padding": ({"choices": ("zero", "huge", "nan")}, "what undetermined padding reads as"),
+    "exact-mma": ({"metavar": "SM"}, "give the bits of this GPU's tensor cores (sm_90)"),
     "coverage": (_FLAG, "list the kernels launched, and their lines that never ran"),
     "compare": (_FLAG, "repeat the GPU's launches on the reference backend, sanitized"),
     "compare-mib": ({"type": float, "metavar": "MIB"}, "the largest launch to repeat (64)"),

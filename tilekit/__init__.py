@@ -7,7 +7,7 @@ from . import jit_cache
 from .arrays import ArraySpec
 from .core.freezing import frozen
 from .core.keys import CacheKey
-from .core.modes import backend, schedule
+from .core.modes import backend, exact_mma, schedule
 from .core.parameters import ConstantGrid
 from .core.specialization import counters
 from .errors import RecompileError, TilekitError
@@ -47,6 +47,7 @@ __all__ = [
     "counters",
     "custom_op",
     "debug",
+    "exact_mma",
     "export_bundle",
     "frozen",
     "gpu_status",

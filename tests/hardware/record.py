@@ -20,7 +20,7 @@ RECORDING = Path(__file__).with_name("recording.xz")
 PROGRAMS_PER_SEED = 50
 
 
-def generate(number):
+def examples(strategy, number):
     found = []
 
     @seed(number)
@@ -31,13 +31,17 @@ def generate(number):
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
-    @given(programs())
+    @given(strategy)
     def collect(case):
         found.append(case)
 
     collect()
     # Hypothesis follows an example with near copies of it.
-    return list({case.source: case for case in found[::-4]}.values())
+    return found[::-4]
+
+
+def generate(number):
+    return list({case.source: case for case in examples(programs(), number)}.values())
 
 
 def run_both(case):

@@ -105,12 +105,13 @@ def test_zero_tokens_launch_nothing(rng):
 def test_any_routing_matches_the_oracle_and_the_other_backend(routing, sizes, mode, weighted):
     arguments = *routing, *sizes, mode, weighted
     with tilekit.sanitize():
-        on_cpu = check(np.random.default_rng(0), *arguments).astype(float)
-    if tilekit.gpu_status():
+        check(np.random.default_rng(0), *arguments)
+    with tilekit.exact_mma("sm_90"):
+        on_cpu = check(np.random.default_rng(0), *arguments)
+    if gpu := tilekit.gpu_status():
         with tilekit.backend("cuda"):
-            on_gpu = check(np.random.default_rng(0), *arguments).astype(float)
-        slack = 1e-5 * np.abs(on_cpu).max(initial=0)
-        np.testing.assert_allclose(on_gpu, on_cpu, rtol=2**-7, atol=slack)
+            on_gpu = check(np.random.default_rng(0), *arguments)
+        assert gpu.architecture != "sm_90" or on_gpu.tobytes() == on_cpu.tobytes()
 
 
 @both

@@ -1,8 +1,8 @@
 """The reference backend: launches on the NumPy interpreter."""
 
-import ctypes
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from tilekit_reference import VERSION
@@ -17,7 +17,9 @@ from ..core.arguments import Arguments, ArrayList, Scalar
 from ..core.backend import Backend, Launch
 from ..core.keys import CacheKey
 from ..core.specialization import Specialization, Target
+from ..errors import ArgumentError
 from ..sanitizing import Log, Waivers
+from ..support import caller
 from ..support.progress import Progress
 from .cuda import staging
 
@@ -60,27 +62,38 @@ def _run(program: Program, launch: Launch, arguments: Arguments) -> None:
     padding = mode.padding or ("huge" if mode.finite_padding else "nan")
     orders = range(mode.orders if math.prod(launch.grid) > 1 else 0)
     untouched = _copied(arguments) if orders else arguments
-    run = Run(program.name, launch.grid, mode.seed, padding)
+    if mode.exact_mma and mode.target not in (None, mode.exact_mma):
+        raise ArgumentError(
+            f"exact_mma follows {mode.exact_mma}, and the `target` is {mode.target}. Name the same"
+            " architecture for both, or leave the target out."
+        )
+    new_run = partial(
+        Run, program.name, launch.grid, padding=padding, exact_mma=bool(mode.exact_mma)
+    )
+    run = new_run(mode.seed)
     try:
         # The sanitizer goes last, so that the others have seen an op by the time it raises.
-        _interpret(program, run, arguments, [*mode.observers, sanitizer])
+        interpret(program, run, arguments, [*mode.observers, sanitizer])
         for seed in (seed for seed in orders if seed != mode.seed):
-            trial = Run(program.name, launch.grid, seed, padding, quiet=True)
             try:
-                _interpret(program, trial, _copied(untouched), [sanitizer])
+                interpret(program, new_run(seed, quiet=True), _copied(untouched), [sanitizer])
             except KernelError as error:
                 raise type(error)(f"{error}\nThis was under tilekit.schedule({seed}).") from None
     finally:
         for listener in mode.listeners:
             listener(launch.family.function, arguments.key, run.trail)
+    for op, reason in run.trail.unmodelled:
+        caller.warn(
+            f"exact_mma cannot promise the GPU's bits for a {op.type} product of kernel"
+            f" {program.name}: {reason}.\n{op.location}"
+        )
 
 
 def _copied(arguments: Arguments) -> Arguments:
-    copies = staging.mirror(arguments.views, HOST, staging.allocate_on_host, ctypes.memmove)
-    return arguments.moved(copies, HOST)
+    return arguments.moved(staging.host_copies(arguments.views), HOST)
 
 
-def _interpret(
+def interpret(
     program: Program, run: Run, arguments: Arguments, makers: Sequence[modes.MakeObserver | None]
 ) -> None:
     parameters = list(map(_interpreted, convention.flatten(arguments.values)))

@@ -30,6 +30,7 @@ def add_options(run: argparse.ArgumentParser) -> None:
     option("--sarif", type=Path, metavar="PATH", help="sanitize, and write the findings as SARIF")
     option("--report", type=Path, metavar="HTML", help="write a page about the launches")
     option("--padding", choices=PADDINGS, help="what undetermined padding reads as (huge)")
+    option("--exact-mma", metavar="SM", help="give the bits of this GPU's tensor cores (sm_90)")
     flag("--advise", help="compile each kernel, for sm_90 by default, and say what is slow")
     flag("--coverage", help="list the kernels launched, and their lines that never ran")
     flag("--compare", help="run on the GPU, and repeat its launches on the CPU, sanitized")
@@ -82,7 +83,7 @@ def run(options: argparse.Namespace) -> int:
             outputs.append(advisor.conclude)
         checked.install(patches)
         if checked.settings.cpu:
-            patches.enter_context(modes.backend("reference", options.target))
+            patches.enter_context(modes.backend("reference", checked.settings.target))
         if options.report:
             (page := report.Report(checked.log)).install(patches)
             outputs.append(partial(page.save, options.report.absolute(), advice))

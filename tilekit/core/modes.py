@@ -11,6 +11,8 @@ from ..errors import ArgumentError
 
 BACKENDS = ("reference", "cuda")
 TARGETS = tuple(f"sm_{n}" for n in (80, 86, 87, 88, 89, 90, 100, 103, 107, 110, 120, 121))
+MEASURED = ("sm_90",)
+"""The architectures whose tensor cores are known bit for bit."""
 
 MakeObserver = Callable[[], Any]
 """Gives the interpreter an Observer for one launch."""
@@ -32,6 +34,8 @@ class Modes:
     """The user's choice of what undetermined padding reads as."""
     finite_padding: bool = False
     """Without such a choice it is huge, not NaN."""
+    exact_mma: str | None = None
+    """The architecture whose matrix products the reference backend follows bit for bit."""
     dry: bool = False
     """Launches do nothing, while torch traces shapes through a custom op."""
 
@@ -75,6 +79,7 @@ def effective() -> Modes:
             observers=other.observers + mode.observers,
             listeners=other.listeners + mode.listeners,
             padding=mode.padding or other.padding,
+            exact_mma=mode.exact_mma or other.exact_mma,
         )
     return mode
 
@@ -117,3 +122,17 @@ def schedule(seed: int | None) -> AbstractContextManager[None]:
     if seed is not None and (type(seed) is not int or seed < 0):
         raise ArgumentError(f"`seed` is {seed!r}. Pass a non-negative int, or None.")
     return changed(seed=seed)
+
+
+def check_measured(what: str, architecture: str) -> str:
+    if architecture not in MEASURED:
+        raise ArgumentError(
+            f"{what} is {architecture!r}, whose tensor cores have not been measured. Choose"
+            f" {' or '.join(map(repr, MEASURED))}."
+        )
+    return architecture
+
+
+def exact_mma(architecture: str) -> AbstractContextManager[None]:
+    """Has the reference backend give the bits of that GPU's matrix products, in this thread."""
+    return changed(exact_mma=check_measured("`architecture`", architecture))

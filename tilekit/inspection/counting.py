@@ -20,7 +20,7 @@ def count(
     meter = Meter(bytecode, key.kernel, may_alias=any(s["overlaps"] for s in key.strides.values()))
     if 0 not in grid:
         run = Launch(key.kernel, grid, None, "zero", quiet=True)
-        reference._interpret(meter, run, arguments.moved(copies, HOST), [lambda: meter])
+        reference.interpret(meter, run, arguments.moved(copies, HOST), [lambda: meter])
     lines = [
         LineCost(file, line, counts["flops"], counts["read"], counts["written"])
         for (file, line), counts in sorted(meter.lines.items())

@@ -50,7 +50,8 @@ def _made_current(stream: Any, tensor: Tensor) -> AbstractContextManager[Any]:
 
 def _as_in_forward(then: modes.Modes) -> AbstractContextManager[Any]:
     """A backward pass may run after the `with tilekit.backend` block, or in another thread."""
-    return modes.backend(then.backend, then.target) if then.backend else nullcontext()
+    names = "backend", "target", "exact_mma"
+    return modes.changed(**{name: value for name in names if (value := getattr(then, name))})
 
 
 def forward_and_save(ctx: Any, call: Call, wanted: Sequence[bool], stream: Any) -> Tensor:

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 from unittest import SkipTest
 
+from tilekit_reference.ir.bytecode import decode
+
 from ..backends.cuda.status import gpu_status
 from ..core import modes
 from ..errors import ArgumentError
@@ -13,6 +15,11 @@ from ..kernel import TileKernel
 from ..launcher import resolved
 from . import recordings
 from .replay import Replay, Results, beyond_tolerance
+
+_FP8_HINT = (
+    "This kernel has an FP8 mma, which Hopper adds up in fewer bits than float32. To compare with"
+    ' that arithmetic, call this under `with tilekit.exact_mma("sm_90"):`.'
+)
 
 
 class _Launch(Replay):
@@ -26,6 +33,11 @@ class _Launch(Replay):
         arguments = launcher._arguments(args, kwargs)
         arguments.require_storage()
         super().__init__(launcher, arguments)
+
+    def multiplies_fp8(self) -> bool:
+        function = decode(self.launcher._kernel._family.get(self.arguments.key).export())
+        products = (op for op in function.body.walk() if op.name == "mmaf")
+        return any(op.operands[0].type.element.bits == 8 for op in products)
 
     def compare(
         self,
@@ -69,7 +81,12 @@ def assert_backends_agree(
         theirs, label = recordings.load(Path(recording), identity, before), "in the recording"
     else:
         raise SkipTest(f"The backends were not compared, and there is no recording. {gpu.reason}")
-    launch.compare(ours, theirs, ("on the reference backend", label), rtol, atol)
+    try:
+        launch.compare(ours, theirs, ("on the reference backend", label), rtol, atol)
+    except AssertionError as error:
+        if modes.effective().exact_mma or not launch.multiplies_fp8():
+            raise
+        raise AssertionError(f"{error}\n{_FP8_HINT}") from None
 
 
 def assert_order_independent(

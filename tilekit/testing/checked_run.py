@@ -36,6 +36,7 @@ class Settings:
     orders: int = 0
     sarif: Path | None = None
     padding: str | None = None
+    exact_mma: str | None = None
     coverage: bool = False
     compare: bool = False
     compare_mib: float = 64
@@ -58,12 +59,24 @@ class Settings:
                 raise ArgumentError(f"{prefix}compare uses the real GPU. Leave out {option}.")
             if not (gpu := gpu_status()):
                 raise GpuError(f"{prefix}compare needs a GPU. {gpu.reason}")
+        if settings.exact_mma:
+            settings._follow(modes.check_measured(f"{prefix}exact-mma", settings.exact_mma))
         if settings.sarif:
             settings.sarif = Path(settings.sarif).absolute()
             check_output(f"{prefix}sarif", settings.sarif, sarif.FORMAT)
         settings.keep_going |= settings.compare or bool(settings.sarif and not settings.sanitize)
         settings.sanitize |= bool(settings.keep_going or settings.orders or settings.sarif)
         return settings
+
+    def _follow(self, architecture: str) -> None:
+        """A program that picks its tiles by the GPU must see the one whose bits it is given."""
+        other = gpu_status().architecture if self.compare else self.target
+        if other not in (None, architecture):
+            raise ArgumentError(
+                f"{self.prefix}exact-mma is {architecture}, and the"
+                f" {'GPU' if self.compare else 'target'} is {other}. Leave the option out."
+            )
+        self.target = architecture if self.cpu else None
 
 
 def check_output(option: str, path: Path, format: storage.Format) -> None:
@@ -100,6 +113,7 @@ class CheckedRun:
                 sanitizer=self.log.sanitizer() if settings.sanitize else None,
                 orders=settings.orders,
                 padding=settings.padding,
+                exact_mma=settings.exact_mma,
                 listeners=(self.coverage.hear, self._note_padding),
             )
         )

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -55,8 +54,7 @@ class Meter(Program, Observer):
         self._touched: dict[tuple[Buffer, str], Array] = {}
         self._tiles_seen: dict[Op, set[tuple[int, ...]]] = defaultdict(set)
 
-    @cached_property
-    def _observed_plan(self) -> Plan:
+    def _plan(self, observed: bool, exact_mma: bool) -> Plan:
         plan = Plan(decode(self._bytecode), observed=True)
         roles = (*ADDRESS_ROLES, "mask")
         roots = [v for op in plan.ops if op.name in ACCESSES for v in op.named(*roles)]

@@ -24,6 +24,8 @@ class Trail:
     """The numbers of the basic blocks that ran."""
     padded: Op | None = None
     """The first load that gave undetermined padding."""
+    unmodelled: Sequence[tuple[Op, str]] = ()
+    """The products that `exact_mma` cannot give the GPU's bits, each with the reason."""
 
 
 @dataclass(slots=True)
@@ -36,6 +38,8 @@ class Launch:
     """What undetermined padding reads as: one of PADDINGS."""
     quiet: bool = False
     """Whether to leave out the kernel's printing, as when a launch is repeated on copies."""
+    exact_mma: bool = False
+    """Whether matrix products follow Hopper's instructions."""
     memory: Memory = field(default_factory=Memory)
     trail: Trail = field(default_factory=Trail)
 

@@ -1,6 +1,6 @@
 """Everything about running a kernel that is settled once: steps, lifetimes and batch size."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -9,7 +9,8 @@ import numpy as np
 
 from ..errors import InvalidKernelError
 from ..ir import Function, Op, Value
-from ..ir.flow import BasicBlock, Flow
+from ..ir.flow import BasicBlock, Edge, Flow
+from . import hopper
 from .ops import GROUPED, PURE
 from .simplify import simplify
 from .waits import Watch, watches
@@ -66,8 +67,10 @@ def _build(op: Op) -> Callable[..., Any]:
 
 
 class Plan:
-    def __init__(self, function: Function, observed: bool) -> None:
+    def __init__(self, function: Function, observed: bool, exact_mma: bool = False) -> None:
         simplify(function, observed)
+        self.unmodelled = list(hopper.assign_instructions(function)) if exact_mma else []
+        """The products whose bits may still differ from the GPU's, each with the reason."""
         self.flow = flow = Flow(function)
         self.parameters = function.body.arguments
         self.ops = [op for block in flow.blocks for op in block.ops]
@@ -99,15 +102,18 @@ class Plan:
                     kept.append(op)
             block.ops = kept
 
-    @staticmethod
-    def _needed_at_end(block: BasicBlock, live: dict[BasicBlock, set[Value]]) -> set[Value]:
-        needed = {block.condition} if block.condition else set()
-        for edge in block.edges:
-            needed |= live[edge.target].difference(edge.target.parameters).union(edge.arguments)
-        return needed
+    def _varying(self, values: Iterable[Value]) -> set[Value]:
+        return {value for value in values if value not in self._fixed}
+
+    def _needed_after(self, edge: Edge, live: dict[BasicBlock, set[Value]]) -> set[Value]:
+        return live[edge.target].difference(edge.target.parameters) | self._varying(edge.arguments)
+
+    def _needed_at_end(self, block: BasicBlock, live: dict[BasicBlock, set[Value]]) -> set[Value]:
+        needed = self._varying([block.condition] if block.condition else [])
+        return needed.union(*(self._needed_after(edge, live) for edge in block.edges))
 
     def _live_values(self) -> dict[BasicBlock, set[Value]]:
-        """What each basic block, or one after it, reads from before its first op."""
+        """What each basic block, or one after it, reads from before its first op, if it varies."""
         live: dict[BasicBlock, set[Value]] = {block: set() for block in self.flow.blocks}
         changed = True
         while changed:
@@ -116,15 +122,15 @@ class Plan:
                 needed = self._needed_at_end(block, live)
                 for op in reversed(block.ops):
                     needed.difference_update(op.results)
-                    needed.update(op.operands)
+                    needed |= self._varying(op.operands)
                 changed |= needed != live[block]
                 live[block] = needed
         return live
 
     def _code(self, block: BasicBlock, live: dict[BasicBlock, set[Value]]) -> Code:
-        needed, steps = self._needed_at_end(block, live) | self._fixed, []
+        needed, steps = self._needed_at_end(block, live), []
         for op in reversed(block.ops):
-            dead = {*op.operands, *op.results} - needed
+            dead = self._varying([*op.operands, *op.results]) - needed
             needed.update(op.operands)
             steps.append(
                 Step(
@@ -138,15 +144,11 @@ class Plan:
             )
         jumps = []
         for edge in block.edges:
-            target = edge.target
-            kept = live[target].difference(target.parameters).union(edge.arguments) - self._fixed
-            jumps.append(
-                Jump(
-                    target.number, _getter(edge.arguments), _slots(target.parameters), _slots(kept)
-                )
-            )
+            arguments, parameters = _getter(edge.arguments), _slots(edge.target.parameters)
+            needed = self._needed_after(edge, live)
+            jumps.append(Jump(edge.target.number, arguments, parameters, _slots(needed)))
         condition = block.condition.slot if block.condition else None
-        return Code(steps[::-1], jumps, condition, block.source, _slots(live[block] - self._fixed))
+        return Code(steps[::-1], jumps, condition, block.source, _slots(live[block]))
 
     def _batch(self) -> int:
         largest = max(

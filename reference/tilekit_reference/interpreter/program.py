@@ -4,7 +4,7 @@ import ctypes
 import math
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cache
 
 import numpy as np
 
@@ -41,14 +41,15 @@ class Program:
             verify(function)
             self.written, self.read = Effects.of(function)
             """Positions of the pointer parameters that may be written, and read."""
-            self._plan = Plan(function, observed=False)
+            self._plans = {(False, False): Plan(function, observed=False)}
         except (LookupError, ValueError, TypeError, AttributeError, AssertionError) as error:
             message = f"The bytecode is damaged: its ops do not fit together ({error!r})."
             raise BytecodeError(f"{message} Export it again.") from error
 
-    @cached_property
-    def _observed_plan(self) -> Plan:
-        return Plan(decode(self._bytecode), observed=True)
+    def _plan(self, observed: bool, exact_mma: bool) -> Plan:
+        if (observed, exact_mma) not in self._plans:
+            self._plans[observed, exact_mma] = Plan(decode(self._bytecode), observed, exact_mma)
+        return self._plans[observed, exact_mma]
 
     def run(
         self,
@@ -58,8 +59,8 @@ class Program:
         on_finished: Callable[[int], None] = lambda blocks: None,
     ) -> None:
         """Runs every block of the grid, writing the arrays in place."""
-        plan = self._observed_plan if observers else self._plan
-        launch.trail.flow = plan.flow
+        plan = self._plan(bool(observers), launch.exact_mma)
+        launch.trail.flow, launch.trail.unmodelled = plan.flow, plan.unmodelled
         numbers = [launch.memory.word(parameter) for parameter in parameters]
         written = [buffer for position in self.written for buffer in _arrays(parameters[position])]
         launch.memory.protect_all_but(written)

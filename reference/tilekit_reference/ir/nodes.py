@@ -128,6 +128,8 @@ class Function:
     name: str
     body: Region
     slots: int = 0
+    hints: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The compile options, by architecture and under "default"."""
 
     def new_value(self, type: Any, op: Op | None = None) -> Value:
         """A value with a slot of its own: the bytecode reuses numbers after a region closes."""

@@ -44,7 +44,8 @@ class _Decoder:
         parameters = tables.type(reader)
         reader.byte()  # entry-point flag
         self.locations = tables.op_locations(reader.varint())[::-1]
-        tables.tagged(reader), tables.tagged(reader)  # hints, argument attributes
+        self.result.hints = tables.tagged(reader)
+        tables.tagged(reader)  # argument attributes
         length = reader.varint()
         end = reader.position + length
         body = self.result.body
