@@ -110,7 +110,7 @@ def inputs(kernel, values, seed):
     b = array("b", (*lead, depth, kernel.n), stored, acc)
     c = array("c", (*lead, rows, kernel.n), acc)
     if values == "cancelling" and depth > 1 and acc.kind != "i":
-        a[..., 1::2], b[..., 1::2, :] = -a[..., ::2], b[..., ::2, :]
+        a[..., 1::2], b[..., 1::2, :] = -a[..., :-1:2], b[..., :-1:2, :]
     second = np.zeros((*lead, rows, kernel.k), acc)
     return a, b, a.mT.copy(), b.mT.copy(), c, np.zeros_like(c), second, steps
 
@@ -139,7 +139,9 @@ def _floats(uniform, values, dtype, result):
         numbers[luck < 0.1] = 0
         numbers[luck < 2 * rare] = float(own.max) if "e4m3" in dtype.name else np.inf
         numbers[luck < rare / 2] = np.nan
-    return (numbers if values == "positive" else np.copysign(numbers, sign - 0.5)).astype(dtype)
+    numbers = numbers if values == "positive" else np.copysign(numbers, sign - 0.5)
+    # Some releases of ml_dtypes round float64 twice on the way to bfloat16, so all are made to.
+    return (numbers.astype(np.float32) if dtype.name == "bfloat16" else numbers).astype(dtype)
 
 
 def _integers(uniform, values, dtype, result):

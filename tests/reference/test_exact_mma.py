@@ -10,12 +10,31 @@ from hypothesis import strategies as st
 from ml_dtypes import float8_e4m3fn
 
 import tilekit
-from hardware import products
+from hardware import products, record_products
 from hardware.products import Kernel
 from tilekit.errors import ArgumentError
 from tilekit.testing import assert_backends_agree, recordings
 
 FP8 = "float8_e4m3fn"
+RECORDED = record_products.load(record_products.RECORDING)
+
+
+@pytest.mark.parametrize("dtype", sorted({kernel.dtype for kernel in RECORDED}))
+def test_the_recorded_products(dtype):
+    differing = []
+    for kernel in (kernel for kernel in RECORDED if kernel.dtype == dtype):
+        built = kernel.build()
+        for values, seed, digest in RECORDED[kernel]:
+            arguments = products.inputs(kernel, values, seed)
+            result, is_modelled = products.run(built, arguments, "reference")
+            if not is_modelled or products.digest(result) != digest:
+                differing.append((kernel, values, seed))
+    assert not differing
+
+
+def test_the_recording_is_large_and_compact():
+    assert sum(map(len, RECORDED.values())) > 1000
+    assert record_products.RECORDING.stat().st_size < 50_000
 
 
 def dot(kernel, x, y, acc):
@@ -62,6 +81,7 @@ def test_the_number_of_warps_decides_whether_a_tile_fills_the_tensor_cores():
     [
         (Kernel("float32", "float32", 0, 8, 8, 32), "may or may not round each product"),
         (Kernel(FP8, "float32", 0, 64, 64, 32, ctas=2), "divides it among `num_ctas`"),
+        (Kernel("tfloat32", "float32", 0, 64, 64, 4), "half of the rows wrong"),
     ],
 )
 def test_what_cannot_be_modelled_is_named_with_its_line(kernel, reason):
@@ -69,6 +89,31 @@ def test_what_cannot_be_modelled_is_named_with_its_line(kernel, reason):
     expected = rf"(?s)cannot promise.*{reason}.*ct\.mma"
     with tilekit.exact_mma("sm_90"), pytest.warns(RuntimeWarning, match=expected):
         kernel.build()[products.BLOCKS](*arguments)
+
+
+def test_a_small_tile_is_in_doubt_only_if_a_product_is_inexact():
+    kernel = Kernel("bfloat16", "float32", 0, 8, 8, 32)
+    for values, is_modelled in (("normal", True), ("any", False), ("normal", True)):
+        arguments = products.inputs(kernel, values, 0)
+        assert products.run(kernel.build(), arguments, "reference")[1] == is_modelled
+
+
+def test_a_scaled_product_says_that_hopper_has_none():
+    @tilekit.tile_kernel
+    def scaled(out):
+        x = ct.ones((32, 32), ct.float32).astype(ct.float8_e4m3fn)
+        scale = ct.ones((32, 1), ct.float32).astype(
+            ct.float8_e8m0fnu, rounding_mode=ct.RoundingMode.RZ
+        )
+        ct.store(
+            out,
+            (0, 0),
+            ct.mma_scaled(x, scale, x, scale.transpose(), ct.zeros((32, 32), ct.float32)),
+        )
+
+    with tilekit.exact_mma("sm_90"), pytest.warns(RuntimeWarning, match="sm_90 has no scaled mma"):
+        scaled[1](out := np.zeros((32, 32), np.float32))
+    assert (out == 32).all()
 
 
 def test_other_architectures_are_refused_by_name():

@@ -82,7 +82,7 @@ def _run(program: Program, launch: Launch, arguments: Arguments) -> None:
     finally:
         for listener in mode.listeners:
             listener(launch.family.function, arguments.key, run.trail)
-    for op, reason in run.trail.unmodelled:
+    for op, reason in run.trail.unmodelled.items():
         caller.warn(
             f"exact_mma cannot promise the GPU's bits for a {op.type} product of kernel"
             f" {program.name}: {reason}.\n{op.location}"

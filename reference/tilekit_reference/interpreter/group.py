@@ -24,7 +24,7 @@ class Trail:
     """The numbers of the basic blocks that ran."""
     padded: Op | None = None
     """The first load that gave undetermined padding."""
-    unmodelled: Sequence[tuple[Op, str]] = ()
+    unmodelled: dict[Op, str] = field(default_factory=dict)
     """The products that `exact_mma` cannot give the GPU's bits, each with the reason."""
 
 

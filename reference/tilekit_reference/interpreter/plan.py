@@ -11,7 +11,7 @@ from ..errors import InvalidKernelError
 from ..ir import Function, Op, Value
 from ..ir.flow import BasicBlock, Edge, Flow
 from . import hopper
-from .ops import GROUPED, PURE
+from .ops import GROUPED, PURE, exact_matmul
 from .simplify import simplify
 from .waits import Watch, watches
 
@@ -69,8 +69,7 @@ def _build(op: Op) -> Callable[..., Any]:
 class Plan:
     def __init__(self, function: Function, observed: bool, exact_mma: bool = False) -> None:
         simplify(function, observed)
-        self.unmodelled = list(hopper.assign_instructions(function)) if exact_mma else []
-        """The products whose bits may still differ from the GPU's, each with the reason."""
+        self._exact = hopper.choices(function) if exact_mma else {}
         self.flow = flow = Flow(function)
         self.parameters = function.body.arguments
         self.ops = [op for block in flow.blocks for op in block.ops]
@@ -92,6 +91,7 @@ class Plan:
                 operands = [self.initial[value.slot] for value in op.operands]
                 if (
                     op.name in PURE
+                    and op not in self._exact
                     and len(op.results) == 1
                     and all(v is not None for v in operands)
                 ):
@@ -132,16 +132,11 @@ class Plan:
         for op in reversed(block.ops):
             dead = self._varying([*op.operands, *op.results]) - needed
             needed.update(op.operands)
-            steps.append(
-                Step(
-                    op,
-                    _build(op),
-                    op.name in GROUPED,
-                    _getter(op.operands),
-                    _slots(op.results),
-                    _slots(dead),
-                )
-            )
+            choice = self._exact.get(op)
+            execute = exact_matmul.build(op, choice) if choice else _build(op)
+            takes_group = bool(choice) or op.name in GROUPED
+            slots = _getter(op.operands), _slots(op.results), _slots(dead)
+            steps.append(Step(op, execute, takes_group, *slots))
         jumps = []
         for edge in block.edges:
             arguments, parameters = _getter(edge.arguments), _slots(edge.target.parameters)

@@ -60,7 +60,7 @@ class Program:
     ) -> None:
         """Runs every block of the grid, writing the arrays in place."""
         plan = self._plan(bool(observers), launch.exact_mma)
-        launch.trail.flow, launch.trail.unmodelled = plan.flow, plan.unmodelled
+        launch.trail.flow = plan.flow
         numbers = [launch.memory.word(parameter) for parameter in parameters]
         written = [buffer for position in self.written for buffer in _arrays(parameters[position])]
         launch.memory.protect_all_but(written)

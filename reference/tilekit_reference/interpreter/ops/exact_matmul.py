@@ -5,13 +5,14 @@ from functools import partial
 
 import numpy as np
 
-from ...ir import Op
-from ...ir.elements import F16, F32, F64, Array, Element
+from ...ir import Op, Value
+from ...ir.elements import BF16, F16, F32, F64, TF32, Array, Element
 from .. import exact
 from ..floats import narrow, widen
-from ..hopper import FmaChain, TensorCore
+from ..group import Group
+from ..hopper import Choice, FmaChain, Instruction, TensorCore
 from .integer import read
-from .table import Execute, expand
+from .table import PURE, Execute, expand
 
 Product = Callable[[Array, Array, Array], Array]
 """Takes stacks of [K, M], [K, N] and [M, N] matrices, as widened values."""
@@ -23,27 +24,59 @@ _NO_EXPONENT = -8000
 _LEAST_ALIGNMENT = -133
 
 
-def floats(op: Op) -> Execute:
-    instruction, result = op.attributes["instruction"], op.type.element
-    if isinstance(instruction, FmaChain):
-        product = partial(_fma_chain, instruction)
-    else:
-        product = partial(_tensor_core, instruction, result)
+def build(op: Op, choice: Choice) -> Execute:
+    """The result takes the running group first, and notes on its trail what it cannot vouch for."""
+    instruction = choice.instruction
+    follow = _integers if op.name == "mmai" else _floats
+    multiply = follow(op, instruction) if instruction else PURE[op.name](op)
+    is_fusion_unknown = isinstance(instruction, FmaChain) and not instruction.surely_fused
 
-    def mma(*tiles: Array) -> Array:
-        pairs = zip(tiles, (operand.type for operand in op.operands), strict=True)
-        x, y, acc = (expand(widen(tile, type.element), type.shape) for tile, type in pairs)
-        return narrow(_in_pieces(product, x, y, acc), result)
+    def mma(group: Group, x: Array, y: Array, *rest: Array) -> Array:
+        unmodelled = group.launch.trail.unmodelled
+        if choice.doubt:
+            unmodelled[op] = choice.doubt
+        elif is_fusion_unknown and op not in unmodelled and _has_inexact_product(op, x, y):
+            unmodelled[op] = "in a tile this small the compiler may or may not round each product"
+        return multiply(x, y, *rest)
 
     return mma
 
 
-def integers(op: Op) -> Execute:
-    instruction, shapes = op.attributes["instruction"], [v.type.shape for v in op.operands]
+def _widened(tile: Array, value: Value) -> Array:
+    return expand(widen(tile, value.type.element), value.type.shape)
+
+
+def _has_inexact_product(op: Op, x: Array, y: Array) -> bool:
+    if op.operands[0].type.element not in (BF16, TF32, F32, F64):
+        return False
+    x, y = _widened(x, op.operands[0]), _widened(y, op.operands[1])
+    for k in range(x.shape[-1]):
+        a, b = x[..., k, None], y[..., k, None, :]
+        if (products := a * b).dtype == np.float32:
+            is_inexact = products != a.astype(np.float64) * b
+        else:  # the remainder of a tiny product would itself underflow
+            is_inexact = exact.compute("fma", F64, "even", a, b, -products) != 0
+            is_inexact |= (np.abs(products) < 2.0**-900) & (a != 0) & (b != 0)
+        if (is_inexact & np.isfinite(a) & np.isfinite(b)).any():
+            return True
+    return False
+
+
+def _floats(op: Op, instruction: Instruction) -> Execute:
+    result = op.type.element
+    if isinstance(instruction, FmaChain):
+        product = partial(_fma_chain, instruction)
+    else:
+        product = partial(_tensor_core, instruction, result)
+    return lambda *tiles: narrow(_in_pieces(product, *map(_widened, tiles, op.operands)), result)
+
+
+def _integers(op: Op, instruction: Instruction) -> Execute:
+    x_shape, y_shape = (operand.type.shape for operand in op.operands[:2])
 
     def mma(x: Array, y: Array, acc: Array) -> Array:
-        x = expand(read(x, op.attributes["x_signed"]), shapes[0]).astype(np.float64)
-        y = expand(read(y, op.attributes["y_signed"]), shapes[1]).astype(np.float64)
+        x = expand(read(x, op.attributes["x_signed"]), x_shape).astype(np.float64)
+        y = expand(read(y, op.attributes["y_signed"]), y_shape).astype(np.float64)
         if isinstance(instruction, FmaChain):
             return (x @ y + acc).astype(np.int64).astype(np.int32)
         for start in range(0, x.shape[-1], instruction.run):
@@ -102,7 +135,7 @@ def _accumulate(core: TensorCore, result: Element, x: Array, y: Array, acc: Arra
         terms = x[:, run, :, None] * y[:, run, None, :]
         terms *= scale[:, None]
         total = (np.trunc(terms, out=terms).sum(1) + np.trunc(acc * scale)) / scale
-        acc = _rounded(total + 0.0, result, core.kept)
+        acc = _rounded(total, result, core.kept) + 0.0  # a zero is never negative
     return acc
 
 

@@ -1,11 +1,10 @@
-"""Matrix products, through BLAS unless the plan has given them an instruction to follow."""
+"""Matrix products, through BLAS."""
 
 import numpy as np
 
 from ...ir import Op, Tile
 from ...ir.elements import Array
 from ..floats import narrow, widen
-from . import exact_matmul
 from .integer import read
 from .table import Execute, expand, pure
 
@@ -29,8 +28,6 @@ def _accumulate(op: Op, product: Array, acc: Array) -> Array:
 
 @pure("mmaf")
 def _float_mma(op: Op) -> Execute:
-    if "instruction" in op.attributes:
-        return exact_matmul.floats(op)
     x_type, y_type = (operand.type for operand in op.operands[:2])
     return lambda x, y, acc: _accumulate(op, _product(_matrix(x, x_type), _matrix(y, y_type)), acc)
 
@@ -51,8 +48,6 @@ def _scaled_mma(op: Op) -> Execute:
 
 @pure("mmai")
 def _integer_mma(op: Op) -> Execute:
-    if "instruction" in op.attributes:
-        return exact_matmul.integers(op)
     x_shape, y_shape = (operand.type.shape for operand in op.operands[:2])
 
     def mma(x: Array, y: Array, acc: Array) -> Array:
