@@ -73,7 +73,8 @@ def test_integers_saturate_on_tensor_cores_and_wrap_without():
 def test_the_number_of_warps_decides_whether_a_tile_fills_the_tensor_cores():
     kernel, ones = Kernel(FP8, "float32", 0, 64, 8, 32, fast=True), [1] * 32
     assert dot(kernel, ones, ones, 2**14) == 2**14
-    assert dot(kernel._replace(warps=8), ones, ones, 2**14) == 2**14 + 32
+    for warps in (2, 8):
+        assert dot(kernel._replace(warps=warps), ones, ones, 2**14) == 2**14 + 32
 
 
 @pytest.mark.parametrize(
@@ -82,6 +83,7 @@ def test_the_number_of_warps_decides_whether_a_tile_fills_the_tensor_cores():
         (Kernel("float32", "float32", 0, 8, 8, 32), "may or may not round each product"),
         (Kernel(FP8, "float32", 0, 64, 64, 32, ctas=2), "divides it among `num_ctas`"),
         (Kernel("tfloat32", "float32", 0, 64, 64, 4), "half of the rows wrong"),
+        (Kernel(FP8, "float32", 0, 64, 64, 2048), "may not fit shared memory"),
     ],
 )
 def test_what_cannot_be_modelled_is_named_with_its_line(kernel, reason):

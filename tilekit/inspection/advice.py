@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tilekit_reference.ir import Frame, Function, Op, Tile
 from tilekit_reference.ir.effects import parameters_behind
 from tilekit_reference.ir.flow import Flow
-from tilekit_reference.ir.kinds import ACCESSES, LOADS
+from tilekit_reference.ir.kinds import ACCESSES, LOADS, accessed_tile
 
 from ..arrays import View
 from ..compiler.remarks import Remark
@@ -100,10 +100,6 @@ def _bytes(type: Any) -> int:
     return type.nbytes if isinstance(type, Tile) else 0
 
 
-def _moved(access: Op) -> Tile:
-    return access.type if access.name in LOADS else access.named("value")[0].type
-
-
 def _spill(compiled: Compiled) -> Iterator[Advice]:
     stack, key = compiled.resources.stack_bytes, compiled.arguments.key
     is_oversized = overflows_registers(compiled.flow.function, key, compiled.architecture)
@@ -155,7 +151,7 @@ def _no_tma(compiled: Compiled) -> Iterator[Advice]:
         if remark.is_mma:
             continue
         for op in compiled.at(remark, ACCESSES):
-            if "view" not in op.roles or _bytes(_moved(op)) < _SMALLEST_FOR_TMA:
+            if "view" not in op.roles or _bytes(accessed_tile(op)) < _SMALLEST_FOR_TMA:
                 continue
             views = convention.arrays_at(compiled.arguments, parameters_behind(compiled.flow, [op]))
             keys = [leaves.get(view.name) or leaves[view.name.rpartition("[")[0]] for view in views]

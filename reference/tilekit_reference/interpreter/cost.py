@@ -11,12 +11,12 @@ from ..ir.bytecode import decode
 from ..ir.effects import parameters_behind
 from ..ir.elements import Array
 from ..ir.flow import Flow
-from ..ir.kinds import ACCESSES, LOADS, STORES
+from ..ir.kinds import ACCESSES, LOADS, STORES, accessed_tile
 from .group import Group, Launch
 from .memory.space import Buffer
 from .memory.tiles import Tiles
 from .observer import Observer
-from .ops.access import ADDRESS_ROLES, accessed_tile, locator
+from .ops.access import ADDRESS_ROLES, locator
 from .plan import BATCH_BYTES, Plan
 from .program import Program
 

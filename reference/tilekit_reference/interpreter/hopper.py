@@ -6,9 +6,12 @@ from typing import NamedTuple
 
 from ..ir import Function, Op
 from ..ir.elements import E4M3, E5M2, F16, F32, F64, TF32, Element
+from ..ir.kinds import ACCESSES, accessed_tile
 
 ARCHITECTURE = "sm_90"
 _DEFAULT_WARPS = 4
+_SHARED_BYTES = 227 << 10
+_FP8_BITS = 13
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class Choice(NamedTuple):
 def choices(function: Function) -> dict[Op, Choice]:
     hints = function.hints.get("default", {}) | function.hints.get(ARCHITECTURE, {})
     warps = hints.get("num_worker_warps_per_cta", _DEFAULT_WARPS)
+    tiled = (op for op in function.body.walk() if op.name in ACCESSES and "view" in op.attributes)
+    may_not_fit = sum(accessed_tile(op).nbytes for op in tiled) > _SHARED_BYTES
 
     def choice(op: Op) -> Choice:
         if op.name == "mmaf_scaled":
@@ -55,6 +60,8 @@ def choices(function: Function) -> dict[Op, Choice]:
             doubt = "its instruction depends on how the compiler divides it among `num_ctas`"
         elif instruction == TensorCore(4, TF32):
             doubt = "tileiras 13.5 gets half of the rows wrong for tfloat32 with K = 4. Use K = 8"
+        elif may_not_fit and isinstance(instruction, TensorCore) and instruction.kept == _FP8_BITS:
+            doubt = "its tiles may not fit shared memory, and tileiras then widens FP8 to float16"
         return Choice(instruction, doubt)
 
     return {op: choice(op) for op in function.body.walk() if op.name.startswith("mma")}
@@ -76,9 +83,10 @@ def _instruction(op: Op, shape: tuple[int, ...], warps: int) -> Instruction:
     if element is F32 or rows < 16 or columns < 8 or for_each_warp < 128:
         return plain
     if element in (E4M3, E5M2):
-        if len(shape) == 2 and rows >= 64 and depth >= 32:  # only wgmma takes FP8 as it is
+        # Only wgmma takes FP8 as it is.
+        if len(shape) == 2 and rows >= 64 and depth >= 32 and warps >= 4:
             is_promoted = op.type.element is F32 and not op.attributes["fast"]
-            return TensorCore(32, element, kept=13, promotes=128 if is_promoted else None)
+            return TensorCore(32, element, kept=_FP8_BITS, promotes=128 if is_promoted else None)
         element = F16
     run = 256 // element.bits
     return TensorCore(min(run, depth), element) if 2 * depth >= run else plain

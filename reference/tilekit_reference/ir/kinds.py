@@ -1,5 +1,7 @@
 """The families of ops, by name."""
 
+from .nodes import Op, Tile
+
 LOADS = ("load_view_tko", "load_ptr_tko")
 STORES = ("store_view_tko", "store_ptr_tko")
 ATOMICS = ("atomic_rmw_tko", "atomic_cas_tko", "atomic_red_view_tko")
@@ -12,3 +14,7 @@ ELEMENTWISE = frozenset([
     "negf", "negi", "offset", "ori", "ptr_to_int", "ptr_to_ptr", "remf", "remi", "rsqrt", "select",
     "shli", "shri", "sin", "sinh", "sqrt", "subf", "subi", "tan", "tanh", "trunci", "xori",
 ])  # fmt: skip
+
+
+def accessed_tile(access: Op) -> Tile:
+    return access.type if access.name in LOADS else access.named("value")[0].type

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ...ir import Op, Tile
+from ...ir import Op
 from ...ir.elements import E5M2, F16, I1, UNSIGNED, Array, Element, unsigned
-from ...ir.kinds import ATOMICS, LOADS, STORES
+from ...ir.kinds import ATOMICS, LOADS, STORES, accessed_tile
 from ..floats import narrow
 from ..group import PADDINGS, Group
 from ..memory.atomics import Update
@@ -27,10 +27,6 @@ _PADDING_MODES = {
 }
 
 Locate = Callable[[Memory, Sequence[Array]], Footprint]
-
-
-def accessed_tile(op: Op) -> Tile:
-    return op.type if op.name in LOADS else op.named("value")[0].type
 
 
 def locator(op: Op) -> Locate:
