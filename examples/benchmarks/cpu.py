@@ -114,7 +114,8 @@ def measure(name, peers):
     expected = plain().astype(np.float32)
     out[...] = 0
     row = {"first": timed_and_checked(lambda ours=ours: ours() or out, expected)}
-    row |= {"tilekit": milliseconds(ours), "NumPy": milliseconds(plain)}
+    rounds = [(milliseconds(ours, 4), milliseconds(plain, 4)) for _ in range(5)]  # speeds drift
+    row["tilekit"], row["NumPy"] = map(min, zip(*rounds, strict=True))
     with tilekit.sanitize():
         row["sanitized"] = milliseconds(ours, 3)
     if peers:

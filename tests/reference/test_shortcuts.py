@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16, finfo, float8_e4m3fn, float8_e5m2
 
+import tilekit
 from hardware.cases import kernel_from
 from tilekit import tile_kernel
 from tilekit.testing.values import random_values
@@ -122,3 +123,35 @@ def test_int32_offsets_wrap_before_they_are_widened():
     x, out = np.arange(256, dtype=np.float32), np.zeros((16, 16), np.float32)
     rows[1](x, np.int32(-(2**31) + 16 * np.arange(16)), out, -(2**31))
     assert out.ravel().tolist() == x.tolist()
+
+
+@pytest.mark.parametrize("order", ["rows first", "columns first", "diagonal"])
+@pytest.mark.parametrize("seed", [None, 1])
+def test_blocks_that_share_factors(rng, order, seed):
+    @tile_kernel
+    def product(a, b, places, out):
+        m, n = ct.load(places, (ct.bid(0), 0), ()), ct.load(places, (ct.bid(0), 1), ())
+        acc, zero = ct.zeros((4, 8), ct.float32), ct.PaddingMode.ZERO
+        for k in range(3):
+            x = ct.load(a, (m, k), (4, 2), padding_mode=zero)
+            acc = ct.mma(x, ct.load(b, (k, n), (2, 8), padding_mode=zero), acc)
+        ct.store(out, (m, n), acc)
+
+    a, b = (rng.integers(-9, 9, shape).astype(np.float16) for shape in ((38, 5), (5, 77)))
+    places = np.argwhere(np.ones((10, 10))).astype(np.int32)
+    places = {
+        "rows first": places[:, ::-1].copy(),
+        "diagonal": places[abs(np.diff(places)[:, 0]) < 2],
+    }.get(order, places)
+    with tilekit.schedule(seed):
+        product[len(places)](a, b, places, out := np.full((38, 77), np.nan, np.float32))
+    wanted = np.zeros((10, 10), bool)
+    wanted[*places.T] = True
+    assert_same(
+        out,
+        np.where(
+            wanted.repeat(4, 0).repeat(8, 1)[:38, :77],
+            (a @ b).astype(np.float32) + 0,
+            np.float32(np.nan),
+        ),
+    )

@@ -11,7 +11,7 @@ from ..errors import InvalidKernelError
 from ..ir import Function, Op, Value
 from ..ir.flow import BasicBlock, Edge, Flow
 from . import hopper
-from .ops import GROUPED, PURE, exact_matmul
+from .ops import GROUPED, PURE, exact_matmul, repeats
 from .simplify import simplify
 from .waits import Watch, watches
 
@@ -77,6 +77,8 @@ class Plan:
         self._fixed = set(self.parameters)
         if not observed:
             self._fold_constants()
+        if not (observed or exact_mma):
+            repeats.mark_factors(flow)
         live = self._live_values()
         self.code = [self._code(block, live) for block in flow.blocks]
         for latch, watch in watches(flow, live):

@@ -14,6 +14,7 @@ from ..memory.footprint import Footprint
 from ..memory.pointers import Pointers
 from ..memory.space import Memory
 from ..memory.tiles import Tiles, number
+from .repeats import each_tile_once
 from .table import Execute, grouped, pure
 
 ADDRESS_ROLES = ("base", "extent", "stride", "index", "term")
@@ -79,7 +80,7 @@ def _load(op: Op) -> Execute:
             launch.trail.padded = op
         return tile.view(dtype)
 
-    return load
+    return each_tile_once(load) if op.attributes.get("factor") else load
 
 
 @grouped(*STORES)

@@ -6,10 +6,13 @@ from ...ir import Op, Tile
 from ...ir.elements import Array
 from ..floats import narrow, widen
 from .integer import read
+from .repeats import Repeated
 from .table import Execute, expand, pure
 
 
-def _matrix(tile: Array, type: Tile) -> Array:
+def _matrix(tile: Array | Repeated, type: Tile) -> Array:
+    if isinstance(tile, Repeated):
+        return _matrix(tile.tiles, type).take(tile.which, 0)
     values = widen(tile, type.element)
     return values if values.shape[1:] == type.shape else expand(values, type.shape).copy()
 
@@ -18,6 +21,17 @@ def _product(x: Array, y: Array) -> Array:
     if x.ndim == 3 and len(y) == 1 and x.flags.c_contiguous:  # one large GEMM beats many small
         return (x.reshape(-1, x.shape[2]) @ y[0]).reshape(*x.shape[:2], -1)
     return x @ y
+
+
+def _all_pairs(x: Repeated, y: Repeated, x_type: Tile, y_type: Tile) -> Array:
+    """One tall GEMM for each distinct right factor."""
+    left, right = _matrix(x.tiles, x_type), _matrix(y.tiles, y_type)
+    products = left.reshape(-1, left.shape[2]) @ right
+    products = products.reshape(-1, left.shape[1], right.shape[2])
+    wanted = y.which * len(left) + x.which
+    return (
+        products if np.array_equal(wanted, np.arange(len(products))) else products.take(wanted, 0)
+    )
 
 
 def _accumulate(op: Op, product: Array, acc: Array) -> Array:
@@ -29,7 +43,18 @@ def _accumulate(op: Op, product: Array, acc: Array) -> Array:
 @pure("mmaf")
 def _float_mma(op: Op) -> Execute:
     x_type, y_type = (operand.type for operand in op.operands[:2])
-    return lambda x, y, acc: _accumulate(op, _product(_matrix(x, x_type), _matrix(y, y_type)), acc)
+
+    def mma(x: Array | Repeated, y: Array | Repeated, acc: Array) -> Array:
+        if (
+            isinstance(x, Repeated)
+            and isinstance(y, Repeated)
+            and len(op.type.shape) == 2
+            and len(x.tiles) * len(y.tiles) <= 1.5 * len(x.which)
+        ):
+            return _accumulate(op, _all_pairs(x, y, x_type, y_type), acc)
+        return _accumulate(op, _product(_matrix(x, x_type), _matrix(y, y_type)), acc)
+
+    return mma
 
 
 @pure("mmaf_scaled")
