@@ -96,7 +96,8 @@ def _copied(arguments: Arguments) -> Arguments:
 def interpret(
     program: Program, run: Run, arguments: Arguments, makers: Sequence[modes.MakeObserver | None]
 ) -> None:
-    parameters = list(map(_interpreted, convention.flatten(arguments.values)))
+    flat = convention.flatten(arguments.values)
+    parameters = [p if type(p) is int else _interpreted(p) for p in flat]
     with Progress(program.name, math.prod(run.grid)) as progress:
         program.run(run, parameters, [make() for make in makers if make], progress.advance)
 

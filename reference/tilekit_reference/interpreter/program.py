@@ -61,7 +61,7 @@ class Program:
         """Runs every block of the grid, writing the arrays in place."""
         plan = self._plan(bool(observers), launch.exact_mma)
         launch.trail.flow = plan.flow
-        numbers = [launch.memory.word(parameter) for parameter in parameters]
+        numbers = [p if type(p) is int else launch.memory.word(p) for p in parameters]
         written = [buffer for position in self.written for buffer in _arrays(parameters[position])]
         launch.memory.protect_all_but(written)
         if math.prod(launch.grid) > plan.batch:

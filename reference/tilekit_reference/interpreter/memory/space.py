@@ -88,6 +88,13 @@ class Buffer:
                 inside &= index[axis] < extent
         return inside
 
+    def window(self, start: int, shape: Sequence[int], strides: Sequence[int]) -> Array:
+        """One tile, with a batch axis."""
+        size, flat = self.itemsize, self.flat
+        return np.ndarray(
+            (1, *shape), flat.dtype, flat, start * size, [0, *[stride * size for stride in strides]]
+        )
+
     def windows(self, shape: Sequence[int], strides: Sequence[int], reach: int) -> Array:
         """Entry `i` is the tile that starts at element `i`. It ends at `i + reach`."""
         size = self.itemsize
@@ -102,10 +109,13 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[Buffer | int]]
 
 
+_NOTHING = Buffer("(no argument)", np.empty(0, np.uint8))
+"""Range 0 holds the null pointer, and stands in for every wild one."""
+
+
 class Memory:
     def __init__(self) -> None:
-        # Range 0 holds the null pointer, and stands in for every wild one.
-        self.buffers = [Buffer("(no argument)", np.empty(0, np.uint8))]
+        self.buffers = [_NOTHING]
         self.version = 0
         """Grows whenever memory may have changed."""
         self.forgiving = False
@@ -127,7 +137,9 @@ class Memory:
     def protect_all_but(self, written: Sequence[Buffer]) -> None:
         """Marks the buffers that cannot change, so that loads from them need no copy."""
         for buffer in self.buffers[1:] if len(written) <= _FEW else ():
-            if not any(np.may_share_memory(buffer.flat, other.flat) for other in written):
+            if buffer not in written and not any(
+                np.may_share_memory(buffer.flat, other.flat) for other in written
+            ):
                 buffer.is_constant, buffer.flat.flags.writeable = True, False
 
     def owner(self, address: int) -> Buffer:

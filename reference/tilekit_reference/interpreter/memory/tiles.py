@@ -83,6 +83,9 @@ class Tiles(Footprint):
         return conjunction(*map(self.within, checked))
 
     def read(self, padding: Array, undefined: Array) -> Array:
+        if (tile := _whole_tile(self)) is not None:
+            self.may_have_padded = False
+            return self._kept(tile)
         rows = self._as_rows()
         if (pieces := _pieces(rows)) is None:
             return super().read(padding, undefined)
@@ -90,11 +93,7 @@ class Tiles(Footprint):
             self.may_have_padded = False
             _, windows, starts = pieces[0]
             tile = windows[selection := _as_slice(starts)]
-            # A view must not change under a later store, nor slow down what is done with it.
-            buffer = self.memory.owner(lowest(self.base))
-            may_stay = buffer.is_constant and tile.strides[-1] == tile.itemsize
-            if type(selection) is slice and not may_stay:
-                tile = tile.copy()
+            tile = self._kept(tile) if type(selection) is slice else tile
         else:
             tile = np.full((rows.batch, *rows.shape), padding)
             for place, windows, starts in pieces:
@@ -106,8 +105,16 @@ class Tiles(Footprint):
         tile = np.broadcast_to(tile, (rows.batch, *rows.shape))
         return tile.reshape(self.batch, -1, *rows.shape).swapaxes(1, axis + 2)[:, 0]
 
+    def _kept(self, view: Array) -> Array:
+        """A view must not change under a later store, nor slow down what is done with it."""
+        is_constant = self.memory.owner(lowest(self.base)).is_constant
+        return view if is_constant and view.strides[-1] == view.itemsize else view.copy()
+
     def write(self, tile: Array) -> None:
         self.batch = max(self.batch, len(tile))
+        if (window := _whole_tile(self)) is not None:
+            window[...] = tile
+            return None
         rows = self._as_rows()
         if (pieces := _pieces(rows)) is None:
             return super().write(tile)
@@ -142,6 +149,22 @@ class Tiles(Footprint):
             list(map(spread, values)) for values in (self.extents, self.strides, self.origins)
         )
         return rows
+
+
+def _whole_tile(tiles: Tiles) -> Array | None:
+    """The one tile of all lanes, if it lies inside a dense array. Small launches do little else."""
+    if tiles.batch > 1 or tiles.view.sparse_axis is not None:
+        return None
+    buffer = tiles.memory.owner(tiles.base)
+    start, reach = (tiles.base - buffer.address) // buffer.itemsize, 0
+    axes = zip(tiles.origins, tiles.shape, tiles.extents, tiles.strides, strict=True)
+    for origin, length, extent, stride in axes:
+        if origin < 0 or origin + length > extent or stride < 0:
+            return None
+        start, reach = start + origin * stride, reach + (length - 1) * stride
+    if buffer.has_gaps or start < 0 or start + reach >= buffer.span:
+        return None
+    return buffer.window(start, tiles.shape, tiles.strides)
 
 
 def _pieces(tiles: Tiles) -> list[Piece] | None:
