@@ -155,3 +155,17 @@ def test_blocks_that_share_factors(rng, order, seed):
             np.float32(np.nan),
         ),
     )
+
+
+@pytest.mark.parametrize("grid", [(37, 11, 2), (3, 100, 1), (300, 2, 1)])
+def test_a_matmul_in_rectangles_runs_each_block_once(rng, grid):
+    @tile_kernel
+    def accumulate(a, b, out):
+        m, n, z = ct.bid(0), ct.bid(1), ct.bid(2)
+        acc = ct.load(out, (z, m, n), (1, 64, 64)).reshape((64, 64))
+        acc = ct.mma(ct.load(a, (m, 0), (64, 2)), ct.load(b, (0, n), (2, 64)), acc)
+        ct.store(out, (z, m, n), acc[None])
+
+    a, b = (rng.integers(1, 9, (64 * count, 2)).astype(np.float32) for count in grid[:2])
+    accumulate[grid](a, b.T, out := np.zeros((grid[2], len(a), len(b)), np.float32))
+    assert (out == a @ b.T).all()

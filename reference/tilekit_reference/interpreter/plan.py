@@ -10,6 +10,7 @@ import numpy as np
 from ..errors import InvalidKernelError
 from ..ir import Function, Op, Value
 from ..ir.flow import BasicBlock, Edge, Flow
+from ..ir.kinds import ATOMICS
 from . import hopper
 from .ops import GROUPED, PURE, exact_matmul, repeats
 from .simplify import simplify
@@ -66,6 +67,11 @@ def _build(op: Op) -> Callable[..., Any]:
     raise InvalidKernelError(f"The reference backend cannot run `{op.name}`:\n{op.location}")
 
 
+def _shows_order(op: Op) -> bool:
+    """Without such ops, only a race can tell one order of blocks from another."""
+    return op.name in (*ATOMICS, "print_tko") or op.attributes.get("order", "weak") != "weak"
+
+
 class Plan:
     def __init__(self, function: Function, observed: bool, exact_mma: bool = False) -> None:
         simplify(function, observed)
@@ -77,8 +83,9 @@ class Plan:
         self._fixed = set(self.parameters)
         if not observed:
             self._fold_constants()
-        if not (observed or exact_mma):
-            repeats.mark_factors(flow)
+        has_factors = not (observed or exact_mma) and repeats.mark_factors(flow)
+        self.shares_factors = has_factors and not any(map(_shows_order, self.ops))
+        """Whether blocks should run beside those that load the same tiles, out of their order."""
         live = self._live_values()
         self.code = [self._code(block, live) for block in flow.blocks]
         for latch, watch in watches(flow, live):

@@ -1,21 +1,17 @@
 """Decides which blocks run next, lets waiting blocks step aside, and notices deadlock."""
 
 import hashlib
-import math
-import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..errors import DeadlockError
-from ..ir.elements import Array
 from .group import Group, Launch
 from .machine import advance
 from .observer import Observer
+from .order import batches
 from .plan import Code, Plan
 
 _PATIENCE, _PATIENCE_OF_A_WAIT = 256, 4
@@ -60,21 +56,6 @@ class _Parked(NamedTuple):
     """Otherwise it may still give up by itself, as a wait with a timeout does."""
 
 
-def batches(total: int, size: int, seed: int | None) -> Iterator[Array]:
-    """Block numbers. Seed 0 runs them singly and backwards; others shuffle and vary the size."""
-    if seed is None:
-        for start in range(0, total, size):
-            yield np.arange(start, min(start + size, total))
-        return
-    order = np.random.default_rng(seed).permutation(total) if seed else np.arange(total)[::-1]
-    sizes, start = random.Random(seed), 0
-    largest = max(1, min(size, total // 4)) if seed else 1
-    while start < total:
-        end = start + round(largest ** sizes.random())
-        yield order[start:end]
-        start = end
-
-
 class Scheduler:
     def __init__(
         self,
@@ -91,10 +72,8 @@ class Scheduler:
 
     def run(self) -> None:
         keepers = [observer for observer in self.observers if observer.keeps_notes]
-        grid, size, started = self.launch.grid, self.plan.batch, 0
-        if self.plan.multiplies and size // 4 <= grid[0] < size:
-            size = grid[0]  # a row of the grid shares one factor, which makes one large GEMM
-        for blocks in batches(math.prod(grid), size, self.launch.seed):
+        started = 0
+        for blocks in batches(self.plan, self.launch.grid, self.launch.seed):
             notes: dict[object, list[Any]] = {o: [None] * len(self.values) for o in keepers}
             self._follow(Group(self.launch, blocks, self.values.copy(), notes))
             # Waking everyone after every batch would make a barrier quadratic.

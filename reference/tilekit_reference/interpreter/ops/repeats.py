@@ -20,16 +20,18 @@ class Repeated(NamedTuple):
     which: Array
 
 
-def mark_factors(flow: Flow) -> None:
-    """Marks the loads that may give a Repeated. A branch could not divide one among its sides."""
+def mark_factors(flow: Flow) -> bool:
+    """Marks the loads that may give a Repeated, and says whether there are any."""
     uses = Counter(value for block in flow.blocks for op in block.ops for value in op.operands)
     uses.update(v for block in flow.blocks for edge in block.edges for v in edge.arguments)
-    for block in flow.blocks:
-        loads = {op for op in block.ops if op.name == "load_view_tko"}
-        for product in (op for op in block.ops if op.name == "mmaf"):
-            for factor in product.operands[:2]:
-                if factor.op and factor.op in loads and uses[factor] == 1:
-                    factor.op.attributes["factor"] = True
+    found = []
+    for block in flow.blocks:  # a branch could not divide a Repeated among its sides
+        factors = {value for op in block.ops if op.name == "mmaf" for value in op.operands[:2]}
+        loads = (op for op in block.ops if op.name == "load_view_tko")
+        found += [op for op in loads if op.results[0] in factors and uses[op.results[0]] == 1]
+    for load in found:
+        load.attributes["factor"] = True
+    return bool(found)
 
 
 def each_tile_once(load: Execute) -> Execute:
