@@ -320,3 +320,18 @@ def test_bytes_that_the_host_wrote_are_never_taken_for_unwritten(checking):
     x = torch.empty(1 << 16, dtype=torch.uint8, device="cuda")
     copy[16](x.random_(generator=torch.Generator().manual_seed(0)), torch.empty_like(x))
     assert checking == []
+
+
+def test_atomics_race_only_with_a_plain_access_to_the_same_memory():
+    @tile_kernel
+    def count(weights, bins):
+        ct.atomic_add(bins, 0, ct.load(weights, (0,), ()))
+
+    bins = ints(1, 0)
+    assert kinds_of(count, 3, ints(1), bins) == []
+    assert kinds_of(count, 3, bins[:1], bins) == ["race"]
+    with (
+        pytest.raises(tilekit.SanitizerError, match="1 of the 2"),
+        tilekit.sanitize(unwritten=True),
+    ):
+        count[3](ints(1), bins)

@@ -40,6 +40,7 @@ class Launch:
     """Whether to leave out the kernel's printing, as when a launch is repeated on copies."""
     exact_mma: bool = False
     """Whether matrix products follow Hopper's instructions."""
+    needs_unused_results: bool = False
     memory: Memory = field(default_factory=Memory)
     trail: Trail = field(default_factory=Trail)
 

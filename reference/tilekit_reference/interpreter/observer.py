@@ -9,6 +9,8 @@ from .plan import Plan
 
 
 class Observer:
+    looks_at_unused_results = True
+    """Without such an observer, an atomic whose result nothing uses does not compute it."""
     keeps_notes = False
     """Whether `group.notes[self]` exists. Notes follow their values through branches and loops."""
 

@@ -61,6 +61,7 @@ class Program:
         """Runs every block of the grid, writing the arrays in place."""
         plan = self._plan(bool(observers), launch.exact_mma)
         launch.trail.flow = plan.flow
+        launch.needs_unused_results = any(o.looks_at_unused_results for o in observers)
         numbers = [p if type(p) is int else launch.memory.word(p) for p in parameters]
         written = [buffer for position in self.written for buffer in _arrays(parameters[position])]
         launch.memory.protect_all_but(written)

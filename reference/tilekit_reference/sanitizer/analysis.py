@@ -2,17 +2,23 @@
 
 from weakref import WeakKeyDictionary
 
+from ..interpreter.memory.space import Buffer
 from ..interpreter.ops.access import locator
 from ..interpreter.plan import Plan
 from ..ir import Location, Op
+from ..ir.effects import parameters_behind
 from ..ir.flow import Flow
 from ..ir.kinds import ACCESSES, LOADS
 from . import overflow
+from .sequences import is_atomic
 
 
 class Analysis:
     def __init__(self, plan: Plan) -> None:
         self.locators = {op: locator(op) for op in plan.ops if op.name in ACCESSES}
+        plain = parameters_behind(plan.flow, (op for op in self.locators if not is_atomic(op)))
+        pointers = (i for i, value in enumerate(plan.parameters) if value.type.element.pointee)
+        self._is_plain = [position in plain for position in pointers]
         self.mixing = overflow.mixing_ops(plan)
         self.watched = overflow.watched_ops(plan, self.mixing)
         loads = [op for op in self.locators if op.name in LOADS]
@@ -23,6 +29,12 @@ class Analysis:
         }
         self.remarks = _hoisted_loads(plan.flow)
         """What to add to any finding about the op at a location."""
+
+    def accessed_plainly(self, buffers: list[Buffer]) -> list[Buffer]:
+        """Those of a launch's buffers that not only atomics touch. With a list, any may be."""
+        if any(buffer.is_table for buffer in buffers):
+            return buffers
+        return [b for b, is_plain in zip(buffers, self._is_plain, strict=True) if is_plain]
 
 
 _ANALYSES: WeakKeyDictionary[Plan, Analysis] = WeakKeyDictionary()

@@ -132,7 +132,9 @@ class Ordering:
             for sequence in set(acquire.sequences):
                 followed = search.releases_followed
                 for event in _unseen(self._members, followed, sequence, acquire.time):
-                    if event.epoch > search.epochs.get(event.block, -1):
+                    # The block's own acquires are followed anyway, and a wait releases often.
+                    is_new = event.epoch > search.epochs.get(event.block, -1)
+                    if is_new and event.block != search.block:
                         search.epochs[event.block] = event.epoch
                         search.pending.append((event.block, event.time))
 

@@ -60,9 +60,18 @@ class _Elements:
 
 
 class Races:
-    def __init__(self, launch: Launch, ops: list[Op], written: set[int], report: Reporter) -> None:
+    def __init__(
+        self,
+        launch: Launch,
+        ops: list[Op],
+        written: set[int],
+        plain: list[Buffer],
+        report: Reporter,
+    ) -> None:
+        """`plain` are the buffers that may get an access which is not atomic."""
         self._launch, self._report, self._ops = launch, report, ops
         self._shadows = shadows(launch.memory.buffers, written)
+        self._can_race = any(buffer.address in self._shadows for buffer in plain)
         blocks = math.prod(launch.grid)
         self._ordering = Ordering(blocks)
         self._sequences = Sequences(self._ordering)
@@ -92,6 +101,10 @@ class Races:
                 continue
             elements = _Elements(op, touch, footprint.shape, stamps, value)
             parts = shadow.cells(touch.buffer, elements.offsets)
+            if not self._can_race:  # `unwritten` still needs to know
+                for cells in parts:
+                    shadow.plane(_kind(op))[cells] = elements.stamps
+                continue
             if self._sequences.concern(op, shadow):
                 done = np.ones(len(parts[0]), np.bool_) if wrote is None else elements.of(wrote)
                 self._sequences.access(op, shadow, blocks, elements.lanes(), parts[0], done)

@@ -31,6 +31,7 @@ class Sanitizer(Observer):
     """
 
     keeps_notes = True
+    looks_at_unused_results = False
 
     def __init__(
         self,
@@ -48,7 +49,8 @@ class Sanitizer(Observer):
         self._locators = self._analysis.locators
         self._report = Reporter(launch, self._judge, self._analysis.remarks)
         self._taints = Taints(self._analysis, self._report)
-        self._races = Races(launch, list(self._locators), written, self._report)
+        plain = self._analysis.accessed_plainly(launch.memory.buffers[1:])
+        self._races = Races(launch, list(self._locators), written, plain, self._report)
         self._undefined = UndefinedMemory(launch.memory, self._find_allocation)
         self._last_writer: dict[int, Op] = {}
         self._missed_an_item = False

@@ -105,10 +105,12 @@ def _atomic(op: Op) -> Execute:
     locate, tile, inputs = locator(op), accessed_tile(op), op.positions("expected", "value")
     update = Update(op.attributes.get("mode", "cas"), tile.element)
     undefined = _undefined(tile.element)
-    is_unread = op.attributes["unread"] and not op.attributes["observed"]
+    # An observer tells from the result whether a compare-and-swap wrote.
+    is_unused = op.attributes["unread"] and not (op.attributes["observed"] and update.mode == "cas")
 
     def atomic(group: Group, *operands: Array) -> Array:
         memory, shape = group.launch.memory, (len(group.blocks), *tile.shape)
+        is_unread = is_unused and not group.launch.needs_unused_results
         values = [unsigned(operands[position]) for position in inputs]
         # A masked-off compare-and-swap returns what it expected.
         idle = values[0] if update.mode == "cas" else undefined
