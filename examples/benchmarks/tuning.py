@@ -19,7 +19,7 @@ from triton.testing import do_bench
 import tilekit
 from tuning_spaces import WORKLOADS, attention, matmul
 
-PATIENCE = 70
+PATIENCE = 180
 
 
 def randn(shape, dtype):
