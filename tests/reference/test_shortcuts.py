@@ -169,3 +169,35 @@ def test_a_matmul_in_rectangles_runs_each_block_once(rng, grid):
     a, b = (rng.integers(1, 9, (64 * count, 2)).astype(np.float32) for count in grid[:2])
     accumulate[grid](a, b.T, out := np.zeros((grid[2], len(a), len(b)), np.float32))
     assert (out == a @ b.T).all()
+
+
+@pytest.mark.parametrize("first", [-3, 0, 5, 40])
+@pytest.mark.parametrize("blocks", [8, 11])
+def test_gathered_rows_that_stick_out_of_their_array(rng, first, blocks):
+    @tile_kernel
+    def shift(x, loaded, out, first):
+        rows = ct.bid(0) * 4 + ct.arange(4, dtype=ct.int32)[:, None]
+        columns = first + ct.arange(32, dtype=ct.int32)[None, :]
+        tile = ct.gather(x, (rows, columns), padding_value=-1)
+        ct.store(loaded, (ct.bid(0), 0), tile)
+        ct.scatter(out, (rows, columns), tile + 1)
+
+    x, loaded = rng.integers(0, 99, (38, 27), np.int32), np.zeros((4 * blocks, 32), np.int32)
+    shift[blocks](x, loaded, out := np.zeros_like(x), first)
+    padded = np.pad(x, 50, constant_values=-1)
+    assert (loaded == padded[50 : 50 + len(loaded), 50 + first : 82 + first]).all()
+    expected, reached = np.zeros_like(x), np.s_[: len(loaded), max(first, 0) : first + 32]
+    expected[reached] = x[reached] + 1
+    assert (out == expected).all()
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("propagate", [False, True])
+def test_argmax_where_only_some_rows_hold_nan(rng, axis, propagate):
+    found = f"ct.argmax(ct.load(x, (ct.bid(0), 0), (16, 16)), {axis}, propagate_nan={propagate})"
+    kernel = kernel_from(f"def kernel(x, out):\n    ct.store(out, (ct.bid(0),), {found})\n")
+    x, out = rng.standard_normal((48, 16)).astype(bfloat16), np.zeros(48, np.int32)
+    x[::5, 3] = x[7, 9] = np.nan
+    kernel[3](x, out)
+    find = np.argmax if propagate else np.nanargmax
+    assert out.tolist() == find(x.astype(float).reshape(3, 16, 16), axis + 1).ravel().tolist()

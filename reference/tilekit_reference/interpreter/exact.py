@@ -139,14 +139,14 @@ def _fma_piece(x: Array, y: Array, z: Array) -> Array:
     total, carry = _two_sum(z, product)
     result = total + (rest := carry + error)
     # The rest's own rounding matters only where it left so few bits that the sum can be a tie.
-    if (doubtful := np.flatnonzero(rest.view(np.uint64) << 32 == 0)).size:
-        own, own_error = total[doubtful], error[doubtful]
-        result[doubtful] = np.where(
-            own_error == 0, own, own + _sum_to_odd(carry[doubtful], own_error)
-        )
+    if (doubtful := rest.view(np.uint64) << 32 == 0).any():
+        np.copyto(result, total, where=(is_exact := error == 0))
+        if (chosen := np.flatnonzero(doubtful & ~is_exact)).size:
+            result[chosen] = total[chosen] + _sum_to_odd(carry[chosen], error[chosen])
     if not (np.abs(product).min() >= 2.0**-900 and np.isfinite(result).all()):
         extreme = ~np.isfinite(result) | ((np.abs(product) < 2.0**-900) & (x != 0) & (y != 0))
-        result[extreme] = _by_rationals("fma", "even", x[extreme], y[extreme], z[extreme])
+        if (extreme := extreme & ~np.isnan(product)).any():
+            result[extreme] = _by_rationals("fma", "even", x[extreme], y[extreme], z[extreme])
     return result
 
 

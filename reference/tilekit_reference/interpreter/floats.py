@@ -58,6 +58,11 @@ def narrow(values: Array, element: Element, rounding: str = "even") -> Array:
             return _to_float16(values)
         if element is BF16 and values.dtype == np.float32:
             return _to_bfloat16(values)
+        if element is TF32 and values.dtype == np.float32:
+            rounded = (_rounded_bits(values, 13) << 13).view(np.float32)
+            return (
+                np.where(is_nan, values, rounded) if (is_nan := np.isnan(values)).any() else rounded
+            )
     if element.bits <= 8 and values.dtype == np.float32 and values.size >= _WORTH_A_TABLE:
         # The high half with a sticky last bit keeps all that so short a mantissa depends on.
         bits = values.view(np.uint32)
@@ -94,15 +99,19 @@ def _to_float16(values: Array) -> Array:
     return power.astype(np.uint16)
 
 
-def _to_bfloat16(values: Array) -> Array:
+def _rounded_bits(values: Array, dropped: int) -> Array:
     """Adding just under half a step, plus the last kept bit, rounds ties to even."""
     bits = values.view(np.uint32)
-    rounded = bits >> 16
+    rounded = bits >> dropped
     rounded &= 1
     rounded += bits
-    rounded += 0x7FFF
-    rounded >>= 16
-    result = rounded.astype(np.uint16)
+    rounded += (1 << dropped - 1) - 1
+    rounded >>= dropped
+    return rounded
+
+
+def _to_bfloat16(values: Array) -> Array:
+    result = _rounded_bits(values, 16).astype(np.uint16)
     if (is_nan := np.isnan(values)).any():
         result[is_nan] = 0x7FFF
     return result

@@ -50,7 +50,7 @@ class _Simplifier:
             op.results = [value for value in op.results if value.type != TOKEN]
             for inner in op.regions:
                 self.region(inner, lengths.copy())
-            if op.name == "assume" and not self.observed:
+            if not self.observed and (op.name == "assume" or _multiplies_by_one(op)):
                 self.same[op.results[0]] = op.operands[0]
                 continue
             if "view" in op.roles:
@@ -142,6 +142,13 @@ def _behind(value: Value, *names: str) -> Value:
     while value.op and value.op.name in names:
         value = value.op.operands[0]
     return value
+
+
+def _multiplies_by_one(op: Op) -> bool:
+    """As a gather does with its index along a dense axis."""
+    if op.name != "muli" or not (factor := op.operands[1].op) or factor.name != "constant":
+        return False
+    return factor.attributes["data"] == (1).to_bytes(op.type.element.dtype.itemsize, "little")
 
 
 def _before_widening(offset: Value) -> Value:

@@ -1,6 +1,6 @@
 """Recognises the body that cuTile writes for argmax and argmin, which NumPy has too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,8 +36,13 @@ def _expected(predicate: str) -> list[Any]:
     return [("select", wins, 0, 1), ("select", wins, 2, 3)]
 
 
-def shortcut(op: Op) -> Callable[[Array, Array], list[Array] | None] | None:
-    """For such a body, a function that gives the results, or None where it cannot."""
+def shortcut(
+    op: Op, by_body: Callable[[Sequence[Array]], Sequence[Array]]
+) -> Callable[[Array, Array], list[Array] | None] | None:
+    """For such a body, a function that gives the results, or None where it cannot.
+
+    `by_body` reduces rows of values and of indices, the slow way.
+    """
     if len(op.operands) != 2:
         return None
     meaning = _meaning(op)
@@ -57,11 +62,13 @@ def shortcut(op: Op) -> Callable[[Array, Array], list[Array] | None] | None:
         tile = expand(tile, type.shape)
         numbers = widen(tile, type.element) if type.element.format else read(tile, signed)
         where = find(numbers, axis, keepdims=True)
-        if type.element.format and np.isnan(np.take_along_axis(numbers, where, axis)).any():
-            return None  # NumPy finds a NaN first, if there is one
-        return [
-            np.take_along_axis(tile, where, axis).squeeze(axis),
-            where.squeeze(axis).astype(indices.dtype),
-        ]
+        best = np.take_along_axis(tile, where, axis).squeeze(axis)
+        where = where.squeeze(axis).astype(indices.dtype)
+        # NumPy finds a NaN first, if there is one.
+        if type.element.format and (has_nan := np.isnan(widen(best, type.element))).any():
+            rows = np.moveaxis(tile, axis, -1)[has_nan]
+            positions = np.broadcast_to(indices.ravel(), rows.shape)
+            best[has_nan], where[has_nan] = by_body([rows, positions])
+        return [best, where]
 
     return run
