@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import tilekit
+from hardware.cases import kernel_from
 from tilekit import TilekitError, tile_kernel
+from tilekit.errors import DeadlockError
 from tilekit.support import progress
 
 ACQUIRE, RELEASE = ct.MemoryOrder.ACQUIRE, ct.MemoryOrder.RELEASE
@@ -218,3 +220,28 @@ def test_a_wait_on_a_plain_load_is_explained():
 
     with pytest.raises(TilekitError, match="Deadlock.*memory_order"):
         wait[1](zeros(1), zeros(1))
+
+
+def spinning(step):
+    loop = "    n = 0\n    while ct.atomic_add(cells, 0, 0) == 0:\n        n += 1\n"
+    return kernel_from(f"def kernel(cells):\n{loop}        {step}\n")
+
+
+@pytest.mark.parametrize("step", ["ct.atomic_add(cells, 1, 1)", "ct.store(cells, (1,), n)"])
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_deadlock_that_counts_its_tries_in_memory(step, seed):
+    with tilekit.schedule(seed), pytest.raises(DeadlockError, match="3 block"):
+        spinning(step)[3](np.zeros(2, np.int32))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "ct.atomic_max(cells, 0, n // 1500)",
+        "ct.atomic_max(cells, 0, ct.atomic_add(cells, 1, 1) // 1500)",
+        "ct.scatter(cells, 0, 1, mask=n > 1500)",
+    ],
+)
+def test_a_count_that_ends_the_wait_in_the_end_is_no_deadlock(step):
+    spinning(step)[2](cells := np.zeros(2, np.int32))
+    assert cells[0] == 1

@@ -8,6 +8,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from ..errors import DeadlockError
+from .cycles import Cycle, Probe
 from .group import Group, Launch
 from .machine import advance
 from .observer import Observer
@@ -18,22 +19,8 @@ _PATIENCE, _PATIENCE_OF_A_WAIT = 256, 4
 """Rounds of a loop before other blocks get a turn."""
 _MOST_FOLLOW_UPS = 4096
 _DIGEST_BYTES_PER_SWEEP = 1 << 16
+_SWEEPS_BEFORE_PROBING = 64
 _AWAKE = -1
-
-
-class _Cycle:
-    """Brent's method: it notices a repeated state of any period, and remembers one."""
-
-    def __init__(self, state: Any) -> None:
-        self.saved, self.steps = state, 0
-
-    def repeats(self, state: Any) -> bool:
-        if state == self.saved:
-            return True
-        self.steps += 1
-        if not self.steps & self.steps - 1:
-            self.saved = state
-        return False
 
 
 @dataclass(slots=True)
@@ -43,7 +30,7 @@ class _Rounds:
     count: int = 0
     """Since it last stepped aside."""
     version: int = _AWAKE
-    cycle: _Cycle | None = None
+    cycle: Cycle | None = None
     """Of its states while memory has had that version."""
 
 
@@ -85,9 +72,10 @@ class Scheduler:
 
     def _finish(self) -> None:
         """Every block has started. Runs the parked ones until they end, or all go in circles."""
-        memory, cycle = self.launch.memory, _Cycle(None)
+        memory, cycle = self.launch.memory, Cycle(None)
         changing = [buffer.flat for buffer in memory.buffers if not buffer.is_constant]
         interval = 1 + sum(flat.nbytes for flat in changing) // _DIGEST_BYTES_PER_SWEEP
+        waiting = idle = 0
         for sweep in count(1):
             if not self.parked:
                 return
@@ -101,6 +89,22 @@ class Scheduler:
                 if cycle.repeats((states, [hashlib.sha1(flat.data).digest() for flat in changing])):
                     raise self._deadlock()
             self._sweep()
+            waiting, before = sum(len(entry.group.blocks) for entry in self.parked), waiting
+            idle = idle + 1 if waiting == before else 0
+            if idle >= _SWEEPS_BEFORE_PROBING and not idle & idle - 1:
+                self._probe(idle // 4)
+
+    def _probe(self, sweeps: int) -> None:
+        """Watching every access is slow, so it is done for a part of a long wait."""
+        usual, probe = self.observers, Probe(self.plan.flow)
+        self.observers = [*usual, probe]
+        for _ in range(sweeps):
+            self.parked = [entry._replace(version=_AWAKE) for entry in self.parked]
+            self._sweep()
+            waiting = [(e.group, e.latch.watch.state) for e in self.parked if e.latch.watch]
+            if waiting and probe.repeats(waiting):
+                raise self._deadlock()
+        self.observers = usual
 
     def _sweep(self) -> None:
         """Goes the other way each time, since a chain of waits may run either way."""
@@ -159,7 +163,7 @@ class Scheduler:
             return False
         state, is_quiet = _state(group, latch), rounds.version == version
         if not (is_quiet and rounds.cycle):
-            rounds.version, rounds.cycle, is_stuck = version, _Cycle(state), False
+            rounds.version, rounds.cycle, is_stuck = version, Cycle(state), False
         else:
             is_stuck = rounds.cycle.repeats(state)
         is_idle = is_stuck or (is_quiet and latch.watch.rereads)
