@@ -164,6 +164,8 @@ def add_ones(x, out):
 
 
 def test_a_disagreement_over_fp8_suggests_it(tmp_path):
+    if (gpu := tilekit.gpu_status()) and gpu.architecture != "sm_90":
+        pytest.skip(f"It would be compared with this {gpu.architecture}, and not the recording.")
     x, out = np.ones((64, 64), float8_e4m3fn), np.zeros((64, 64), np.float32)
     launcher, recording = add_ones[1], tmp_path / "ones.npz"
     identity = recordings.identity(launcher._grid, launcher._arguments((x, out), {}))
