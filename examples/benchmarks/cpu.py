@@ -13,7 +13,6 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import statistics
 import time
-import tracemalloc
 from collections import defaultdict
 
 import numpy as np
@@ -24,14 +23,9 @@ import matmul
 import rms_norm
 import softmax
 import tilekit
+from cpu_measuring import best_in_turns, mebibytes, milliseconds, normal, rng
 from tilekit.moe import MoeInputMode, MoeRouting, routed_grouped_matmul
 from vector_add import add
-
-rng = np.random.default_rng(0)
-
-
-def normal(dtype, *shape):
-    return rng.standard_normal(shape, np.float32).astype(dtype)
 
 
 def of_example(launch_for, plain, inputs, out, **options):
@@ -83,23 +77,6 @@ def workload(name, scale=1):
     return of_moe(256 * scale)
 
 
-def milliseconds(run, repeats=7):
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return min(times) * 1e3
-
-
-def mebibytes(run):
-    tracemalloc.start()
-    run()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak / 2**20
-
-
 def timed_and_checked(run, expected):
     start = time.perf_counter()
     result = run()
@@ -114,8 +91,7 @@ def measure(name, peers):
     expected = plain().astype(np.float32)
     out[...] = 0
     row = {"first": timed_and_checked(lambda ours=ours: ours() or out, expected)}
-    rounds = [(milliseconds(ours, 4), milliseconds(plain, 4)) for _ in range(5)]  # speeds drift
-    row["tilekit"], row["NumPy"] = map(min, zip(*rounds, strict=True))
+    row["tilekit"], row["NumPy"] = best_in_turns([ours, plain], turns=5, repeats=4)
     with tilekit.sanitize():
         row["sanitized"] = milliseconds(ours, 3)
     if peers:

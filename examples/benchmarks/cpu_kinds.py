@@ -13,15 +13,10 @@ import cuda.tile as ct
 import numpy as np
 from ml_dtypes import bfloat16, float8_e4m3fn
 
+from cpu_measuring import best_in_turns, milliseconds, normal, rng
 from tilekit import exact_mma, tile_kernel
 
 Int, ZERO = ct.Constant[int], ct.PaddingMode.ZERO
-ACQUIRE = ct.MemoryOrder.ACQUIRE
-rng = np.random.default_rng(0)
-
-
-def normal(dtype, *shape):
-    return rng.standard_normal(shape, np.float32).astype(dtype)
 
 
 def tile(array):
@@ -185,36 +180,24 @@ GROWTH = {  # the smaller size, and the work at a size; unrolled kernels are com
 }
 
 
-def milliseconds(run, repeats):
-    times = []
-    for _ in range(repeats):
-        start = time.process_time()
-        run()
-        times.append(time.process_time() - start)
-    return min(times) * 1e3
-
-
-def best_in_turns(runs):
-    """A shared machine's speed drifts."""
-    return map(min, zip(*([milliseconds(run, 2) for run in runs] for _ in range(4)), strict=True))
-
-
 def main(wanted=""):
-    starred = []
+    starred, in_turns = [], partial(best_in_turns, turns=4, repeats=2, clock=time.process_time)
     for name, *runs in kinds():
         if wanted in name:
-            ours, plain = best_in_turns(runs)
+            ours, plain = in_turns(runs)
             starred += [ours / plain] * name.startswith("*")
             print(f"{name:36} {ours:7.1f} ms, NumPy {plain:6.1f}, ratio {ours / plain:5.1f}")
     if starred:
         print(f"* geometric mean {statistics.geometric_mean(starred):.1f}")
     for dtype in (bfloat16, float8_e4m3fn, np.float32) if wanted in "exact_mma" else ():
         with exact_mma("sm_90"):
-            ours = milliseconds(partial(k_loop[4, 4], *normal(dtype, 3, 256, 256)), 3)
+            ours = milliseconds(
+                partial(k_loop[4, 4], *normal(dtype, 3, 256, 256)), 3, time.process_time
+            )
         print(f"{f'exact_mma, 256^3 {np.dtype(dtype)}':36} {ours:7.1f} ms")
     for name, (size, work) in GROWTH.items():
         if wanted in name:
-            small, large = best_in_turns([partial(work, n) for n in (size, 10 * size)])
+            small, large = in_turns([partial(work, n) for n in (size, 10 * size)])
             print(f"{name:36} {small:7.1f} ms at {size}, and {large / small:.1f} times that at 10x")
 
 

@@ -4,12 +4,13 @@ python cpu_sanitizer.py
 """
 
 import time
-import tracemalloc
+from functools import partial
 
 import cuda.tile as ct
 import numpy as np
 
 import tilekit
+from cpu_measuring import mebibytes, milliseconds
 
 
 @tilekit.tile_kernel
@@ -70,28 +71,22 @@ WORKLOADS = [
 ]
 
 
-def seconds(launch, arguments):
-    started = time.process_time()
-    launch(*arguments)
-    return time.process_time() - started
+def with_new_arrays(kernel, blocks, arguments):
+    return partial(kernel[blocks], *arguments(blocks))
 
 
-def mebibytes(launch, arguments):
-    tracemalloc.start()
-    launch(*arguments)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak / 2**20
+def seconds(new_launch):
+    """A launch changes its arrays, so each gets new ones."""
+    return min(milliseconds(new_launch(), 1, time.process_time) for _ in range(2)) / 1e3
 
 
 def main():
     for kernel, size, arguments in WORKLOADS:
         for blocks in (size, 10 * size):
-            launch = kernel[blocks]
-            plain = min(seconds(launch, arguments(blocks)) for _ in range(2))
+            new_launch = partial(with_new_arrays, kernel, blocks, arguments)
+            plain = seconds(new_launch)
             with tilekit.sanitize():
-                checked = min(seconds(launch, arguments(blocks)) for _ in range(2))
-                memory = mebibytes(launch, arguments(blocks))
+                checked, memory = seconds(new_launch), mebibytes(new_launch())
             print(
                 f"{kernel.__name__:18} {blocks:7} blocks: {plain:.3f} s unchecked,"
                 f" {checked:.3f} s and {memory:.1f} MiB sanitized"
