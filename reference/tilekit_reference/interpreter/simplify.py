@@ -29,8 +29,6 @@ def simplify(function: Function, observed: bool) -> None:
     simplifier.region(function.body, {})
     function.body.ops[:0] = [value.op for value in simplifier.constants.values() if value.op]
     _remove_unused(function.body, set())
-    for op in function.body.walk():
-        op.attributes["observed"] = observed
 
 
 class _Simplifier:

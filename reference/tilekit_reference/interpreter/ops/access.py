@@ -105,8 +105,8 @@ def _atomic(op: Op) -> Execute:
     locate, tile, inputs = locator(op), accessed_tile(op), op.positions("expected", "value")
     update = Update(op.attributes.get("mode", "cas"), tile.element)
     undefined = _undefined(tile.element)
-    # An observer tells from the result whether a compare-and-swap wrote.
-    is_unused = op.attributes["unread"] and not (op.attributes["observed"] and update.mode == "cas")
+    # The sanitizer tells from the result whether a compare-and-swap wrote.
+    is_unused = op.attributes["unread"] and update.mode != "cas"
 
     def atomic(group: Group, *operands: Array) -> Array:
         memory, shape = group.launch.memory, (len(group.blocks), *tile.shape)
