@@ -39,8 +39,8 @@ class Program:
         self.name = name or function.name
         try:
             verify(function)
-            self.written, self.read = Effects.of(function)
-            """Positions of the pointer parameters that may be written, and read."""
+            self.written = Effects.of(function).written
+            """Positions of the pointer parameters that may be written."""
             self._plans = {(False, False): Plan(function, observed=False)}
         except (LookupError, ValueError, TypeError, AttributeError, AssertionError) as error:
             message = f"The bytecode is damaged: its ops do not fit together ({error!r})."
