@@ -11,7 +11,7 @@ from .. import exact
 from ..floats import narrow, widen
 from ..group import Group
 from ..hopper import Choice, FmaChain, Instruction, TensorCore
-from .integer import read
+from .matmul import integer_factors
 from .table import PURE, Execute, expand
 
 Product = Callable[[Array, Array, Array], Array]
@@ -72,11 +72,8 @@ def _floats(op: Op, instruction: Instruction) -> Execute:
 
 
 def _integers(op: Op, instruction: Instruction) -> Execute:
-    x_shape, y_shape = (operand.type.shape for operand in op.operands[:2])
-
     def mma(x: Array, y: Array, acc: Array) -> Array:
-        x = expand(read(x, op.attributes["x_signed"]), x_shape).astype(np.float64)
-        y = expand(read(y, op.attributes["y_signed"]), y_shape).astype(np.float64)
+        x, y = integer_factors(op, x, y)
         if isinstance(instruction, FmaChain):
             return (x @ y + acc).astype(np.int64).astype(np.int32)
         for start in range(0, x.shape[-1], instruction.run):

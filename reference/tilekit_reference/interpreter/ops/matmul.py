@@ -71,14 +71,17 @@ def _scaled_mma(op: Op) -> Execute:
     return mma
 
 
+def integer_factors(op: Op, x: Array, y: Array) -> tuple[Array, Array]:
+    """As float64, which holds every sum of 8-bit products exactly."""
+    x = expand(read(x, op.attributes["x_signed"]), op.operands[0].type.shape)
+    y = expand(read(y, op.attributes["y_signed"]), op.operands[1].type.shape)
+    return x.astype(np.float64), y.astype(np.float64)
+
+
 @pure("mmai")
 def _integer_mma(op: Op) -> Execute:
-    x_shape, y_shape = (operand.type.shape for operand in op.operands[:2])
-
     def mma(x: Array, y: Array, acc: Array) -> Array:
-        # float64 holds every sum of 8-bit products exactly.
-        x = expand(read(x, op.attributes["x_signed"]), x_shape).astype(np.float64)
-        y = expand(read(y, op.attributes["y_signed"]), y_shape).astype(np.float64)
-        return np.clip(_product(x, y) + acc, -(2**31), 2**31 - 1).astype(np.int32)
+        total = _product(*integer_factors(op, x, y)) + acc
+        return np.clip(total, -(2**31), 2**31 - 1).astype(np.int32)
 
     return mma
