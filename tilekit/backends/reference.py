@@ -61,12 +61,12 @@ def _run(program: Program, launch: Launch, arguments: Arguments) -> None:
     sanitizer = mode.sanitizer or (Log(Waivers()).sanitizer() if modes.is_sanitizing() else None)
     padding = mode.padding or ("huge" if mode.finite_padding else "nan")
     orders = range(mode.orders if math.prod(launch.grid) > 1 else 0)
-    untouched = _copied(arguments) if orders else arguments
     if mode.exact_mma and mode.target not in (None, mode.exact_mma):
         raise ArgumentError(
             f"exact_mma follows {mode.exact_mma}, and the `target` is {mode.target}. Name the same"
             " architecture for both, or leave the target out."
         )
+    untouched = _copied(arguments) if orders else arguments
     new_run = partial(
         Run, program.name, launch.grid, padding=padding, exact_mma=bool(mode.exact_mma)
     )
