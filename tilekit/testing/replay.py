@@ -1,6 +1,5 @@
 """Runs a launch again, on copies, and says where two of its results differ."""
 
-import ctypes
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +8,7 @@ from tilekit_reference.interpreter.memory.space import Buffer
 from tilekit_reference.interpreter.tracing import AccessRecorder
 from tilekit_reference.ir import Op
 
-from ..arrays import HOST, View
+from ..arrays import HOST
 from ..backends.cuda import staging
 from ..core import modes
 from ..core.arguments import Arguments
@@ -32,9 +31,7 @@ class Replay:
 
     def run(self, backend: str) -> Results:
         views = self.arguments.views
-        copies: dict[View, View] = staging.mirror(
-            views, HOST, staging.allocate_on_host, ctypes.memmove
-        )
+        copies = staging.host_copies(views)
         with modes.changed(backend=backend):
             self.launcher._launch(self.arguments.moved(copies, HOST))
         return {view.name: copies[view].on_host() for view in views}
