@@ -27,6 +27,8 @@ _NEAREST: dict[str, Callable[..., Any]] = {
 _F32_TIE = 1 << 31
 """The 29 bits of a float64 that float32 drops, moved to the top of 32."""
 _CHUNK = 8192
+_FEW = 32
+"""Picking out one element in this many costs about as much as a test of them all."""
 
 
 def compute(name: str, element: Element, rounding: str, *operands: Array) -> Array:
@@ -71,6 +73,11 @@ def _two_sum(x: Array, y: Array) -> tuple[Array, Array]:
     return total, (x - (total - y_part)) + (y - y_part)
 
 
+def _was_rounded(total: Array, x: Array, y: Array) -> Array:
+    """Taking the larger term from a rounded sum is exact, so it cannot give the other back."""
+    return (total - x != y) | (total - y != x)
+
+
 def _sum_to_odd(x: Array, y: Array) -> Array:
     total, error = _two_sum(x, y)
     nudge = (np.abs(error) > 0) & (total.view(np.int64) & 1 == 0)
@@ -87,6 +94,9 @@ def _fma_f32(x: Array, y: Array, z: Array) -> Array:
     doubtful = total.view(np.uint64).astype(np.uint32) << 3 == _F32_TIE
     if not np.abs(result).min() > np.float32(2.0**-126):
         doubtful |= (np.abs(result) <= np.float32(2.0**-126)) & (total != 0)
+    # A short factor, such as 2.5, makes many ties that are true ones.
+    if np.count_nonzero(doubtful) > doubtful.size // _FEW:
+        doubtful &= _was_rounded(total, np.multiply(x, y, dtype=np.float64), z.astype(np.float64))
     if doubtful.any():
         chosen = np.unravel_index(np.flatnonzero(doubtful), result.shape)
         x, y, z = (v[chosen].astype(np.float64) for v in np.broadcast_arrays(x, y, z))
@@ -137,12 +147,13 @@ def _fma_piece(x: Array, y: Array, z: Array) -> Array:
     for term in (x_high, y_high, x_low):
         error += term
     total, carry = _two_sum(z, product)
-    result = total + (rest := carry + error)
+    rest = carry + error
+    result = total - (0.0 - rest)  # adding a rest of +0 would lose a total of -0
     # The rest's own rounding matters only where it left so few bits that the sum can be a tie.
     if (doubtful := rest.view(np.uint64) << 32 == 0).any():
-        np.copyto(result, total, where=(is_exact := error == 0))
-        if (chosen := np.flatnonzero(doubtful & ~is_exact)).size:
-            result[chosen] = total[chosen] + _sum_to_odd(carry[chosen], error[chosen])
+        doubtful &= _was_rounded(rest, carry, error)
+    if (chosen := np.flatnonzero(doubtful)).size:
+        result[chosen] = total[chosen] + _sum_to_odd(carry[chosen], error[chosen])
     if not (np.abs(product).min() >= 2.0**-900 and np.isfinite(result).all()):
         extreme = ~np.isfinite(result) | ((np.abs(product) < 2.0**-900) & (x != 0) & (y != 0))
         if (extreme := extreme & ~np.isnan(product)).any():
