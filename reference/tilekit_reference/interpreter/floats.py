@@ -122,6 +122,11 @@ def flush(values: Array) -> Array:
     return values * (np.abs(values) >= SMALLEST_NORMAL_F32)
 
 
+def quieted(values: Array) -> Array:
+    """A GPU treats every NaN as quiet. C's fmax, fmin and pow do not pass over a signalling one."""
+    return values * 1
+
+
 @cache
 def _values(format: FloatFormat) -> Array:
     """The value of every bit pattern."""

@@ -7,7 +7,7 @@ import numpy as np
 from ...ir import Op
 from ...ir.elements import F32, F64, Array, unsigned
 from .. import exact
-from ..floats import SMALLEST_NORMAL_F32, flush, narrow, widen
+from ..floats import SMALLEST_NORMAL_F32, flush, narrow, quieted, widen
 from .integer import COMPARISONS
 from .table import Execute, pure
 
@@ -37,7 +37,7 @@ _FUNCTIONS: dict[str, Execute] = {
     "cosh": np.cosh,
     "tanh": np.tanh,
     "atan2": np.arctan2,
-    "fpowf": np.power,
+    "fpowf": lambda x, y: np.power(quieted(x), quieted(y)),
 }
 
 
@@ -93,6 +93,8 @@ def _extremum(op: Op) -> Execute:
 
     def with_ordered_zeros(x: Array, y: Array) -> Array:
         chosen, equal = choose(x, y), x == y
+        if np.isnan(chosen).any():
+            chosen = choose(quieted(x), quieted(y))
         if not equal.any():
             return chosen
         return np.where(equal, merge_signs(unsigned(x), unsigned(y)).view(x.dtype), chosen)
@@ -106,7 +108,7 @@ def _integer_power(op: Op) -> Execute:
 
     def power(base: Array, exponent: Array) -> Array:
         # As on the GPU, a negative power is the reciprocal of a positive one, which may overflow.
-        wide = widen(base, element)
+        wide = quieted(widen(base, element))
         positive = np.power(wide, np.abs(exponent.astype(np.float64))).astype(wide.dtype)
         return narrow(np.where(exponent < 0, 1 / positive, positive), element)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...ir import Op
 from ...ir.elements import F32, F64, I1, Array, unsigned
+from ..floats import quieted
 from . import arg_reduce
 from .floating import extremum
 from .integer import UFUNCS
@@ -20,6 +21,8 @@ _COMMUTATIVE = {
     "mulf": np.multiply,
     **{name: UFUNCS[name] for name in ("addi", "muli", "andi", "ori", "xori", "maxi", "mini")},
 }
+_PROPAGATING: dict[str, np.ufunc] = {"maxf": np.maximum, "minf": np.minimum}
+"""These run first, since their results show whether the tile holds a NaN."""
 
 
 def _as_ufunc(op: Op) -> np.ufunc | None:
@@ -100,13 +103,15 @@ def _reduce(op: Op) -> Execute:
     if ufunc is None:
         return general if len(op.results) > 1 else lambda *operands: general(*operands)[0]
     axis, shape = op.attributes["axis"] + 1, op.operands[0].type.shape
-    is_extremum = op.regions[0].ops[0].name in ("maxf", "minf")
+    propagating = _PROPAGATING.get(op.regions[0].ops[0].name)
     # NumPy would start a sum from +0, and lose a sum of -0.
     start: dict[str, Any] = {"initial": -0.0} if op.regions[0].ops[0].name == "addf" else {}
 
     def reduce(tile: Array) -> Array:
-        result = ufunc.reduce(expand(tile, shape), axis, tile.dtype, **start)
-        if is_extremum and not result.all() and _has_negative_zero(tile):
+        result = (propagating or ufunc).reduce(expand(tile, shape), axis, tile.dtype, **start)
+        if propagating and np.isnan(result).any():
+            result = ufunc.reduce(expand(quieted(tile), shape), axis)
+        if propagating and not result.all() and _has_negative_zero(tile):
             return general(tile)[0]  # NumPy does not order the two zeros
         return result
 
