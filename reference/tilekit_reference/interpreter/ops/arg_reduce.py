@@ -1,28 +1,32 @@
 """Recognises the body that cuTile writes for argmax and argmin, which NumPy has too."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Set
 from typing import Any
 
 import numpy as np
 
 from ...ir import Op, Value
 from ...ir.elements import Array
-from ..floats import widen
+from ..floats import quieted, widen
 from .integer import read
 from .table import expand
 
 _FINDERS: dict[str, Callable[..., Array]] = {"gt": np.argmax, "lt": np.argmin}
+_BEST_NUMBER = {"gt": np.fmax, "lt": np.fmin}
+_IS_EARLIER = ("lt", 2, 3)
 
 
-def _meaning(op: Op) -> list[Any]:
-    """What the body yields, as terms over its arguments' positions, if no value is NaN."""
+def _meaning(op: Op, nans: Set[int] = frozenset()) -> list[Any]:
+    """What the body yields, as terms over its arguments' positions, if just `nans` are NaN."""
     body = op.regions[0]
     terms: dict[Value, Any] = {value: position for position, value in enumerate(body.arguments)}
     for step in body.ops[:-1]:
         operands = [terms.get(value, "outer") for value in step.operands]
         name = step.attributes.get("predicate") if step.name in ("cmpf", "cmpi") else step.name
         term: Any = (name, *operands)
-        if name in ("eq", "ne") and operands[0] == operands[1]:
+        if step.name == "cmpf" and nans & set(operands):
+            term = "false" if step.attributes["ordered"] else "true"
+        elif name in ("eq", "ne") and operands[0] == operands[1]:
             term = "true" if name == "eq" else "false"
         elif name in ("andi", "ori") and {"true", "false"} & set(operands):
             absorbing, neutral = ("false", "true") if name == "andi" else ("true", "false")
@@ -31,18 +35,22 @@ def _meaning(op: Op) -> list[Any]:
     return [terms.get(value) for value in body.ops[-1].operands]
 
 
+def _left_wins_if(condition: Any) -> list[Any]:
+    return [("select", condition, 0, 1), ("select", condition, 2, 3)]
+
+
 def _expected(predicate: str) -> list[Any]:
-    wins = ("ori", (predicate, 0, 1), ("andi", ("eq", 0, 1), ("lt", 2, 3)))
-    return [("select", wins, 0, 1), ("select", wins, 2, 3)]
+    return _left_wins_if(("ori", (predicate, 0, 1), ("andi", ("eq", 0, 1), _IS_EARLIER)))
 
 
-def shortcut(
-    op: Op, by_body: Callable[[Sequence[Array]], Sequence[Array]]
-) -> Callable[[Array, Array], list[Array] | None] | None:
-    """For such a body, a function that gives the results, or None where it cannot.
+def _treats_nan(op: Op, wins: bool) -> bool:
+    """Whether a NaN always wins over a number, or always loses, and the first of two NaNs wins."""
+    conditions = ("true", "false", _IS_EARLIER) if wins else ("false", "true", _IS_EARLIER)
+    return [_meaning(op, nans) for nans in ({0}, {1}, {0, 1})] == [*map(_left_wins_if, conditions)]
 
-    `by_body` reduces rows of values and of indices, the slow way.
-    """
+
+def shortcut(op: Op) -> Callable[[Array, Array], list[Array] | None] | None:
+    """For such a body, a function that gives the results, or None where it cannot."""
     if len(op.operands) != 2:
         return None
     meaning = _meaning(op)
@@ -52,6 +60,7 @@ def shortcut(
     axis, type, body = op.attributes["axis"] + 1, op.operands[0].type, op.regions[0]
     first = next(step for step in body.ops if step.attributes.get("predicate") == predicate)
     signed, length = first.attributes.get("signed", True), type.shape[axis - 1]
+    nan_wins, nan_loses = _treats_nan(op, wins=True), _treats_nan(op, wins=False)
 
     def run(tile: Array, indices: Array) -> list[Array] | None:
         if not (
@@ -62,13 +71,13 @@ def shortcut(
         tile = expand(tile, type.shape)
         numbers = widen(tile, type.element) if type.element.format else read(tile, signed)
         where = find(numbers, axis, keepdims=True)
-        best = np.take_along_axis(tile, where, axis).squeeze(axis)
-        where = where.squeeze(axis).astype(indices.dtype)
-        # NumPy finds a NaN first, if there is one.
-        if type.element.format and (has_nan := np.isnan(widen(best, type.element))).any():
-            rows = np.moveaxis(tile, axis, -1)[has_nan]
-            positions = np.broadcast_to(indices.ravel(), rows.shape)
-            best[has_nan], where[has_nan] = by_body([rows, positions])
-        return [best, where]
+        # NumPy finds the first NaN, if there is one.
+        if not nan_wins and np.isnan(np.take_along_axis(numbers, where, axis)).any():
+            if not nan_loses:
+                return None
+            extreme = _BEST_NUMBER[predicate].reduce(quieted(numbers), axis, keepdims=True)
+            where = (numbers == extreme).argmax(axis, keepdims=True)
+        best = np.take_along_axis(tile, where, axis)
+        return [best.squeeze(axis), where.squeeze(axis).astype(indices.dtype)]
 
     return run

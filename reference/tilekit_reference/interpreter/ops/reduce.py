@@ -1,7 +1,6 @@
 """Reductions and scans. A body runs on whole arrays; the common bodies become one ufunc."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -98,7 +97,7 @@ def _along_last_axis(op: Op, algorithm: Callable[[Tiles, Combine], Tiles]) -> Ex
 @pure("reduce")
 def _reduce(op: Op) -> Execute:
     general, ufunc = _along_last_axis(op, _tree), _as_ufunc(op)
-    if find := arg_reduce.shortcut(op, partial(_tree, combine=_combiner(op)(()))):
+    if find := arg_reduce.shortcut(op):
         return lambda tile, indices: find(tile, indices) or general(tile, indices)
     if ufunc is None:
         return general if len(op.results) > 1 else lambda *operands: general(*operands)[0]
