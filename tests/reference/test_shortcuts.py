@@ -1,6 +1,7 @@
 """The interpreter's fast ways give the bits of its general ones."""
 
 from fractions import Fraction
+from itertools import product
 
 import cuda.tile as ct
 import numpy as np
@@ -73,13 +74,14 @@ def test_large_casts_to_fp8_match_small_ones(rng, dtype):
     assert_same(large, small)
 
 
+@tile_kernel
+def fused(x, out):
+    a, b, c = tuple(ct.load(x, (i, 0), (1, 1024)) for i in ct.static_iter(range(3)))
+    ct.store(out, (0, 0), a * b + c)
+
+
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float32, np.float64])
 def test_a_fused_multiply_add_is_nearest_beside_ties(rng, dtype):
-    @tile_kernel
-    def fused(x, out):
-        a, b, c = tuple(ct.load(x, (i, 0), (1, 1024)) for i in ct.static_iter(range(3)))
-        ct.store(out, (0, 0), a * b + c)
-
     bits = finfo(dtype).nmant
     x = 1 + rng.integers(-4, 5, (3, 1024)) * 2.0 ** -rng.choice(
         [bits, bits // 2, bits - 1], (3, 1024)
@@ -201,3 +203,49 @@ def test_argmax_where_only_some_rows_hold_nan(rng, axis, propagate):
     kernel[3](x, out)
     find = np.argmax if propagate else np.nanargmax
     assert out.tolist() == find(x.astype(float).reshape(3, 16, 16), axis + 1).ravel().tolist()
+
+
+ROWS_OF_EDGES = np.array([*product([np.nan, -np.inf, 0, np.inf], repeat=4)])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float32, np.float64])
+@pytest.mark.parametrize(("name", "sign"), [("argmax", 1), ("argmin", -1)])
+def test_argmax_ranks_nan_below_infinities(dtype, name, sign):
+    found = f"ct.{name}(ct.load(x, (0, 0), (256, 4)), 1)"
+    kernel = kernel_from(f"def kernel(x, out):\n    ct.store(out, (0,), {found})\n")
+    kernel[1]((sign * ROWS_OF_EDGES).astype(dtype), out := np.zeros(256, np.int32))
+    assert out.tolist() == np.nan_to_num(ROWS_OF_EDGES, nan=-2, neginf=-1).argmax(1).tolist()
+
+
+def test_a_body_like_argmax_keeps_its_own_treatment_of_nan():
+    def combine(left, right):
+        return left if left[0] >= right[0] else right
+
+    @tile_kernel
+    def kernel(x, out):
+        def keep_larger(a, i, b, j):
+            wins = (a > b) | ((a == b) & (i < j))
+            return ct.where(wins, a, b), ct.where(wins, i, j)
+
+        values, indices = ct.load(x, (0, 0), (256, 4)), ct.arange(4, dtype=ct.int32)[None]
+        ct.store(out, (0,), ct.reduce((values, indices), 1, keep_larger, (-1e30, 0))[1])
+
+    kernel[1](ROWS_OF_EDGES.astype(np.float32), out := np.zeros(256, np.int32))
+    for row, found in zip(ROWS_OF_EDGES, out, strict=True):
+        a, b, c, d = zip(row, range(4), strict=True)
+        assert found == combine(combine(a, b), combine(c, d))[1]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_fused_multiply_add_with_short_factors(rng, dtype):
+    # Many products are ties, which a tiny addend breaks and a zero does not.
+    x = rng.standard_normal((3, 1024))
+    x[1], x[2] = 2.5, x[2] * rng.choice([0, 1, 2.0**-60, 2.0**-120], 1024)
+    x[:, :2] = [[-0.0, 0.0], [2.5, 2.5], [-0.0, -0.0]]
+    fused[1](x := x.astype(dtype), out := np.zeros((1, 1024), dtype))
+    assert np.signbit(out[0, :2]).tolist() == [True, False]
+    for a, b, c, result in zip(*x.tolist(), out[0], strict=True):
+        exact = Fraction(a) * Fraction(b) + Fraction(c)
+        near = [result, *(np.nextafter(result, dtype(end)) for end in (-np.inf, np.inf))]
+        ranks = [(abs(exact - Fraction(float(v))), v.view(f"u{v.itemsize}") % 2) for v in near]
+        assert ranks[0] == min(ranks)
