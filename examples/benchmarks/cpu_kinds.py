@@ -43,6 +43,16 @@ def argmax(x, out):
 
 
 @tile_kernel
+def argmax_padded_with_nan(x, out):
+    ct.store(out, (ct.bid(0),), ct.argmax(row(x, ct.PaddingMode.NAN), axis=1))
+
+
+@tile_kernel
+def scaled_sum(x, y, out):
+    ct.store(out, (ct.bid(0),), tile(x) * 2.5 + tile(y))
+
+
+@tile_kernel
 def fused(x, out):
     a = tile(x)
     ct.store(out, (ct.bid(0),), a * a + a)
@@ -97,11 +107,22 @@ def kinds():
     for dtype in (np.float32, bfloat16, np.float64):
         a, out = rng.standard_normal((2, size)).astype(dtype)
         yield f"a * a + a in {a.dtype}", lambda: fused[blocks](a, out), lambda: a * a + a
+        b = np.flip(a).copy()
+        yield (
+            f"a * 2.5 + b in {a.dtype}",
+            lambda: scaled_sum[blocks](a, b, out),
+            lambda: a * dtype(2.5) + b,
+        )
     small, flat = np.zeros(size, float8_e4m3fn), x.ravel()
     yield "cast to fp8", lambda: cast[blocks](flat, small), lambda: flat.astype(small.dtype)
     halves, sums = normal(np.float16, 2, blocks, 1024)
     yield "float16 scan", lambda: scan[blocks](halves, sums), lambda: halves.cumsum(1)
     ragged, out = normal(np.float32, 2, blocks, 1000)
+    yield (
+        "argmax of rows padded with NaN",
+        lambda: argmax_padded_with_nan[blocks](ragged, found),
+        lambda: ragged.argmax(1),
+    )
 
     def plain_softmax():
         weights = np.exp(ragged - ragged.max(1, keepdims=True))
