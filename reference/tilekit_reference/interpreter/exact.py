@@ -26,7 +26,6 @@ _NEAREST: dict[str, Callable[..., Any]] = {
 }
 _F32_TIE = 1 << 31
 """The 29 bits of a float64 that float32 drops, moved to the top of 32."""
-_CHUNK = 8192
 _FEW = 32
 """Picking out one element in this many costs about as much as a test of them all."""
 
@@ -35,10 +34,10 @@ def compute(name: str, element: Element, rounding: str, *operands: Array) -> Arr
     """Applies op `name` to widened operands, and returns the result as stored."""
     if element is F64:
         if name == "fma" and rounding == "even":
-            return _fma_f64(*operands)
+            return _in_pieces(_fma_f64, 1 << 13, *operands)
         return _by_rationals(name, rounding, *operands)
     if name == "fma" and rounding == "even" and element is F32:
-        return _fma_f32(*operands)
+        return _in_pieces(_fma_f32, 1 << 16, *operands)
     if name == "fma" and rounding == "even" and element in (F16, BF16):
         return _fma_16(element, *operands)
     return _by_float64(name, element, rounding, *operands)
@@ -84,11 +83,18 @@ def _sum_to_odd(x: Array, y: Array) -> Array:
     return np.where(nudge, np.nextafter(total, np.copysign(np.inf, error)), total)
 
 
+def _in_pieces(function: Callable[..., Array], size: int, *operands: Array) -> Array:
+    """Applies it to `size` elements at a time, so that its temporaries stay in the cache."""
+    full = np.broadcast_arrays(*operands)
+    flat, result = [v.reshape(-1) for v in full], np.empty(full[0].size, full[0].dtype)
+    for start in range(0, len(result), size):
+        result[start : start + size] = function(*(v[start : start + size] for v in flat))
+    return result.reshape(full[0].shape)
+
+
 def _fma_f32(x: Array, y: Array, z: Array) -> Array:
-    total = np.empty(np.broadcast_shapes(x.shape, y.shape, z.shape))
-    total[...] = x
-    total *= y
-    total += z
+    product, addend = np.multiply(x, y, dtype=np.float64), z.astype(np.float64)
+    total = product + addend
     result = total.astype(np.float32)
     # Rounding twice goes wrong only on a tie, and ties lie elsewhere among the subnormals.
     doubtful = total.view(np.uint64).astype(np.uint32) << 3 == _F32_TIE
@@ -96,11 +102,9 @@ def _fma_f32(x: Array, y: Array, z: Array) -> Array:
         doubtful |= (np.abs(result) <= np.float32(2.0**-126)) & (total != 0)
     # A short factor, such as 2.5, makes many ties that are true ones.
     if np.count_nonzero(doubtful) > doubtful.size // _FEW:
-        doubtful &= _was_rounded(total, np.multiply(x, y, dtype=np.float64), z.astype(np.float64))
-    if doubtful.any():
-        chosen = np.unravel_index(np.flatnonzero(doubtful), result.shape)
-        x, y, z = (v[chosen].astype(np.float64) for v in np.broadcast_arrays(x, y, z))
-        result[chosen] = _sum_to_odd(x * y, z)
+        doubtful &= _was_rounded(total, product, addend)
+    if (chosen := np.flatnonzero(doubtful)).size:
+        result[chosen] = _sum_to_odd(product[chosen], addend[chosen])
     return result
 
 
@@ -127,15 +131,6 @@ def _halves(x: Array) -> tuple[Array, Array]:
 
 
 def _fma_f64(x: Array, y: Array, z: Array) -> Array:
-    """In pieces, so that its many temporaries stay in the cache."""
-    full = np.broadcast_arrays(x, y, z)
-    flat, result = [operand.ravel() for operand in full], np.empty(full[0].size)
-    for start in range(0, len(result), _CHUNK):
-        result[start : start + _CHUNK] = _fma_piece(*(v[start : start + _CHUNK] for v in flat))
-    return result.reshape(full[0].shape)
-
-
-def _fma_piece(x: Array, y: Array, z: Array) -> Array:
     """Boldo and Melquiond's emulation, which holds away from overflow and underflow."""
     product = x * y
     (x_high, x_low), (y_high, y_low) = _halves(x), _halves(y)
