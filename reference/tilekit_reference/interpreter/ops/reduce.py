@@ -20,8 +20,6 @@ _COMMUTATIVE = {
     "mulf": np.multiply,
     **{name: UFUNCS[name] for name in ("addi", "muli", "andi", "ori", "xori", "maxi", "mini")},
 }
-_PROPAGATING: dict[str, np.ufunc] = {"maxf": np.maximum, "minf": np.minimum}
-"""These run first, since their results show whether the tile holds a NaN."""
 
 
 def _as_ufunc(op: Op) -> np.ufunc | None:
@@ -101,16 +99,25 @@ def _reduce(op: Op) -> Execute:
         return lambda tile, indices: find(tile, indices) or general(tile, indices)
     if ufunc is None:
         return general if len(op.results) > 1 else lambda *operands: general(*operands)[0]
+    name = op.regions[0].ops[0].name
+    if name in ("maxf", "minf"):
+        return _float_extremum(op, ufunc, general)
     axis, shape = op.attributes["axis"] + 1, op.operands[0].type.shape
-    propagating = _PROPAGATING.get(op.regions[0].ops[0].name)
     # NumPy would start a sum from +0, and lose a sum of -0.
-    start: dict[str, Any] = {"initial": -0.0} if op.regions[0].ops[0].name == "addf" else {}
+    start: dict[str, Any] = {"initial": -0.0} if name == "addf" else {}
+    return lambda tile: ufunc.reduce(expand(tile, shape), axis, tile.dtype, **start)
+
+
+def _float_extremum(op: Op, ufunc: np.ufunc, general: Execute) -> Execute:
+    axis, shape = op.attributes["axis"] + 1, op.operands[0].type.shape
+    # This runs first, since its result shows whether the tile holds a NaN.
+    propagating = np.maximum if op.regions[0].ops[0].name == "maxf" else np.minimum
 
     def reduce(tile: Array) -> Array:
-        result = (propagating or ufunc).reduce(expand(tile, shape), axis, tile.dtype, **start)
-        if propagating and np.isnan(result).any():
+        result = propagating.reduce(expand(tile, shape), axis)
+        if np.isnan(result).any():
             result = ufunc.reduce(expand(quieted(tile), shape), axis)
-        if propagating and not result.all() and _has_negative_zero(tile):
+        if not result.all() and _has_negative_zero(tile):
             return general(tile)[0]  # NumPy does not order the two zeros
         return result
 
