@@ -80,6 +80,15 @@ def fused(x, out):
     ct.store(out, (0, 0), a * b + c)
 
 
+def assert_rounded_once(x, out):
+    """Each result of `fused` is the nearest float, and the even one on a tie."""
+    for a, b, c, result in zip(*x.astype(float).tolist(), out[0], strict=True):
+        exact = Fraction(a) * Fraction(b) + Fraction(c)
+        near = [result, *(np.nextafter(result, out.dtype.type(end)) for end in (-np.inf, np.inf))]
+        ranks = [(abs(exact - Fraction(float(v))), v.view(f"u{v.itemsize}") % 2) for v in near]
+        assert ranks[0] == min(ranks)
+
+
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float32, np.float64])
 def test_a_fused_multiply_add_is_nearest_beside_ties(rng, dtype):
     bits = finfo(dtype).nmant
@@ -88,11 +97,7 @@ def test_a_fused_multiply_add_is_nearest_beside_ties(rng, dtype):
     )
     x[0] *= 2.0 ** rng.choice([0, -bits - 1, -bits], 1024)
     fused[1](x := x.astype(dtype), out := np.zeros((1, 1024), dtype))
-    neighbours = [(out.view(f"i{out.itemsize}") + step).view(dtype)[0] for step in (0, -1, 1)]
-    for column in zip(*x, *neighbours, strict=True):
-        a, b, c, *results = (Fraction(float(value)) for value in column)
-        errors = [abs(a * b + c - result) for result in results]
-        assert errors[0] == min(errors)
+    assert_rounded_once(x, out)
 
 
 @tile_kernel
@@ -244,8 +249,4 @@ def test_a_fused_multiply_add_with_short_factors(rng, dtype):
     x[:, :2] = [[-0.0, 0.0], [2.5, 2.5], [-0.0, -0.0]]
     fused[1](x := x.astype(dtype), out := np.zeros((1, 1024), dtype))
     assert np.signbit(out[0, :2]).tolist() == [True, False]
-    for a, b, c, result in zip(*x.tolist(), out[0], strict=True):
-        exact = Fraction(a) * Fraction(b) + Fraction(c)
-        near = [result, *(np.nextafter(result, dtype(end)) for end in (-np.inf, np.inf))]
-        ranks = [(abs(exact - Fraction(float(v))), v.view(f"u{v.itemsize}") % 2) for v in near]
-        assert ranks[0] == min(ranks)
+    assert_rounded_once(x, out)
