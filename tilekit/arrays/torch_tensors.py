@@ -108,6 +108,21 @@ def is_tensor(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_recorded(values: Sequence[Any]) -> bool:
+    """Whether autograd must see a call with these arguments, in either of its modes."""
+    if (torch := sys.modules.get("torch")) is None:
+        return False
+    forward_ad = torch.autograd.forward_ad
+    is_forward_mode = forward_ad._current_level >= 0
+    if is_forward_mode or torch.is_grad_enabled():
+        for value in values:
+            if value is not None and isinstance(value, torch.Tensor):
+                has_tangent = is_forward_mode and forward_ad.unpack_dual(value).tangent is not None
+                if value.requires_grad or has_tangent:
+                    return True
+    return False
+
+
 def is_traced(array: Any) -> bool:
     """Whether torch.compile is tracing a call with this array, which must go through an op."""
     return is_tensor(array) and sys.modules["torch"].compiler.is_compiling()

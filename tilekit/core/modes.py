@@ -13,6 +13,9 @@ BACKENDS = ("reference", "cuda")
 TARGETS = tuple(f"sm_{n}" for n in (80, 86, 87, 88, 89, 90, 100, 103, 107, 110, 120, 121))
 MEASURED = ("sm_90",)
 """The architectures whose tensor cores are known bit for bit."""
+# os.environ.get takes a microsecond to find that a variable is unset.
+environment = os.environ._data.get  # type: ignore[attr-defined]
+BACKEND_VARIABLE, CUDA = os.environ.encodekey("TILEKIT_BACKEND"), os.environ.encodevalue("cuda")
 
 MakeObserver = Callable[[], Any]
 """Gives the interpreter an Observer for one launch."""
@@ -115,6 +118,11 @@ def forced_backend() -> str | None:
         return name
     name = os.environ.get("TILEKIT_BACKEND")
     return _check_backend("TILEKIT_BACKEND", name) if name else None
+
+
+def leave_the_gpu_alone() -> bool:
+    """Whether nothing asks for more than a plain launch of arrays that are on a GPU."""
+    return current.get() is DEFAULT and environment(BACKEND_VARIABLE, CUDA) == CUDA
 
 
 def schedule(seed: int | None) -> AbstractContextManager[None]:

@@ -117,7 +117,7 @@ class _Pass:
     dtype: str
 
     def workspace(self, name: str, width: int) -> Named:
-        return self.plan.array(name, self.dtype, self.plan.sorting.slots, width)
+        return self.plan.workspace(name, self.dtype, self.plan.sorting.slots, width)
 
     def scratch(self, width: int) -> Named:
         """One array for all rows of this width, so each use ends the one before."""
@@ -210,9 +210,9 @@ class _Pass:
         plan, experts = self.plan, self.operation.experts
         if "runs" not in plan.arrays:
             grid, sorting = (-(-experts // parameter_gradients.RUNS_PER_BLOCK),), plan.sorting
-            edges = plan.array("edges", "int32", 2 * experts)
+            edges = plan.workspace("edges", "int32", 2 * experts)
             args = *BLOCK_TABLES, edges, sorting.rows, sorting.slots.bit_length()
             plan.launch(parameter_gradients.find_runs, grid, *args, early=False)
-            runs = plan.array("runs", "int32", experts, 3)
+            runs = plan.workspace("runs", "int32", experts, 3)
             plan.launch(parameter_gradients.order_runs, grid, edges, runs, early=False)
         return Named("runs")

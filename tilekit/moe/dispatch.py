@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..arrays.torch_tensors import is_tensor, is_traced
-from . import execution, requests
+from ..arrays.torch_tensors import is_recorded, is_tensor, is_traced
+from . import passes
 from .requests import Call
 
 
@@ -12,10 +12,10 @@ def perform(call: Call, out: Any, stream: Any) -> Any:
         from . import torch_ops
 
         return torch_ops.perform(call, out, stream)
-    if is_tensor(call.operands.input):
+    is_torch = is_tensor(call.operands.input) and (out is None or is_tensor(out))
+    if is_torch and is_recorded(call.operands):
         from . import torch_autograd
 
-        if torch_autograd.is_recorded(call.operands) and (out is None or is_tensor(out)):
-            return torch_autograd.perform(call, out, stream)
-    result = execution.run(requests.forward(call, out), stream)["out"]
-    return result if out is None else out
+        return torch_autograd.perform(call, out, stream)
+    results = passes.forward(call, out, stream)
+    return results["out"] if out is None else out

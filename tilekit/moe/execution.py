@@ -6,9 +6,18 @@ from .. import backends, driver
 from ..arrays import ArraySpec, Stream, View, parse_stream
 from ..backends.cuda import streams
 from ..core.arguments import common_device, require_storage
+from ..core.backend import Backend
 from ..serving import operations
-from .plan import Machine, plan
-from .requests import Request
+from .plan import Machine, Plan, plan
+from .requests import Request, Routes
+
+
+def prepare(request: Request, stream: Stream | None) -> tuple[Backend, Plan]:
+    device = common_device(placed := request.placed())
+    require_storage(placed)
+    backend = backends.resolve(device, stream)
+    machine = Machine.of(backend.target.architecture, backend.multiprocessors())
+    return backend, plan(request.operation, request.tokens, machine)
 
 
 def run(request: Request, stream: Any, joined: bool = False) -> dict[str, Any]:
@@ -16,15 +25,11 @@ def run(request: Request, stream: Any, joined: bool = False) -> dict[str, Any]:
 
     A `joined` stream is ordered with the current one before and after, so memory is taken there.
     """
-    stream, placed, model = parse_stream(stream), request.placed(), request.views[0]
-    device = common_device(placed)
-    require_storage(placed)
-    backend = backends.resolve(device, stream)
-    machine = Machine.of(backend.target.architecture, backend.multiprocessors())
-    work = plan(request.operation, request.tokens, machine)
+    stream, model = parse_stream(stream), request.views[0]
+    _, work = prepare(request, stream)
     used = (view for view in request.views if view.name in work.arrays)
     arrays = {view.name: _seen_as(view, work.arrays[view.name]) for view in used}
-    arrays |= request.tables(work.sorting) | (request.vouched or {})
+    arrays |= request.tables(work.sorting)
     allocated, home = [], None if joined else stream
     for name, spec in work.arrays.items():
         if name not in arrays:
@@ -34,31 +39,22 @@ def run(request: Request, stream: Any, joined: bool = False) -> dict[str, Any]:
         step.launcher._on(stream)(*step.arguments(arrays))
     if work.steps:
         operations.record(request.operation, range(request.tokens, request.tokens + 1))
-        if device >= 0:
-            _keep_alive(request, arrays, allocated, stream)
+        if model.device >= 0:
+            handle = streams.choose(stream, [model], model.device)
+            keep_alive(model, handle, stream, request.routes, allocated)
+            if not model.library.current_stream():  # so it frees memory in no stream's order
+                driver.keep_alive(model.device, handle, arrays)
     return arrays
 
 
-def home_of_tables(ids: View, stream: Any) -> int | None:
-    """The stream in whose order a routing's tables are freed. None if that is no concern."""
-    if ids.device < 0:
-        return None
-    handle = streams.choose(stream := parse_stream(stream), [ids], ids.device)
-    return None if driver.is_capturing(handle) and ids.library.manages_capture(stream) else handle
-
-
-def _keep_alive(
-    request: Request, arrays: dict[str, Any], allocated: list[Any], stream: Stream | None
+def keep_alive(
+    model: View, handle: int, stream: Stream | None, routes: Routes | None, allocated: list[Any]
 ) -> None:
     """The caller never sees the workspaces or the tables, so it cannot keep them."""
-    model, routes = request.views[0], request.routes
-    handle = streams.choose(stream, [model], model.device)
     tables = routes.tables if routes and routes.home is not None else []
     if driver.is_capturing(handle):
         if memory := tables + ([] if model.library.manages_capture(stream) else allocated):
             driver.keep_with_graph(handle, memory)
-    elif not model.library.current_stream():
-        driver.keep_alive(model.device, handle, arrays)
     elif routes and tables and routes.home != handle:
         driver.keep_alive(model.device, handle, tables)
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..arrays.torch_tensors import is_tensor, is_traced
-from . import execution, requests
+from ..arrays.torch_tensors import is_recorded, is_traced
+from . import passes
 
 
 def topk_gating(
@@ -23,10 +23,8 @@ def topk_gating(
         from . import torch_ops
 
         return torch_ops.gate(logits, top_k, scoring, renormalize, stream)
-    if is_tensor(logits):
+    if is_recorded((logits,)):
         from . import torch_autograd
 
-        if torch_autograd.is_recorded([logits]):
-            return torch_autograd.gate(logits, top_k, scoring, renormalize, stream)
-    arrays = execution.run(requests.gating(logits, top_k, scoring, renormalize), stream)
-    return arrays["topk_ids"], arrays["route_weights"]
+        return torch_autograd.gate(logits, top_k, scoring, renormalize, stream)
+    return passes.gate(logits, top_k, scoring, renormalize, stream)

@@ -48,7 +48,7 @@ class Route(MoeOperation):
             plan.launch(routing.route_one_chunk, (1,), *arrays, routes, experts, rows, size)
             return
         buckets = max(16, 1 << experts.bit_length())
-        counts = plan.array("counts", "int32", chunks + 1, buckets)
+        counts = plan.workspace("counts", "int32", chunks + 1, buckets)
         args = *arrays, counts, routes, experts, buckets
         plan.launch(routing.count_routes, (chunks,), *args)
         plan.launch(routing.scan_counts, (buckets // routing.SCAN_COLUMNS,), counts)
@@ -137,8 +137,8 @@ class Layer(MoeOperation):
         # Scattering small blocks saves writing their padding. Large ones store faster whole.
         stays_sorted = sorting.rows > configs.SMALL_ROWS
         height = sorting.slots if stays_sorted else sorting.routes
-        activated = plan.array("activated", self.input.dtype, sorting.slots, inner)
-        rows = plan.array("rows", self.out.dtype, height, width)
+        activated = plan.workspace("activated", self.input.dtype, sorting.slots, inner)
+        rows = plan.workspace("rows", self.out.dtype, height, width)
         steps.gemm(
             plan,
             x=plan.array("input", self.input, tokens, hidden),

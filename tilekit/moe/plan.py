@@ -68,12 +68,18 @@ class Plan:
     arrays: dict[str, ArraySpec] = field(default_factory=dict)
     """How the kernels see each array. Whichever the caller does not bring is allocated."""
     dtypes: dict[str, str] = field(default_factory=dict)
+    workspaces: list[str] = field(default_factory=list)
+    """The arrays that the caller never sees."""
     steps: list[Step] = field(default_factory=list)
 
     def array(self, name: str, spec: Spec | str, *shape: int) -> Named:
         self.arrays[name] = spec.array(*shape) if isinstance(spec, Spec) else ArraySpec(shape, spec)
         self.dtypes[name] = dtypes.require(name, self.arrays[name].dtype)
         return Named(name)
+
+    def workspace(self, name: str, dtype: str, *shape: int) -> Named:
+        self.workspaces += [name] * (name not in self.workspaces)
+        return self.array(name, dtype, *shape)
 
     def launch(
         self, kernel: TileKernel, grid: tuple[int, ...], *args: Any, early: bool = True

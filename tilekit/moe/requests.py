@@ -15,7 +15,7 @@ from .plan import TABLES, MoeOperation, Sorting
 
 LAYER, TOKEN_ROWS, ROUTED_ROWS = "layer", "token_rows", "routed_rows"
 _SCORINGS = ("softmax", "sigmoid")
-_MATMUL_NAMES = ("input", "expert_weights", "bias", "route_weights")
+_MATMUL_NAMES = ("input", "expert_weights", "bias", "route_weights", "", "")
 _LAYER_NAMES = (
     "input", "gate_up_weights", "gate_up_bias", "route_weights", "down_weights", "down_bias",
 )  # fmt: skip
@@ -59,6 +59,10 @@ class Call(NamedTuple):
         """The operands, as the caller knows them."""
         return _LAYER_NAMES if self.kind == LAYER else _MATMUL_NAMES
 
+    @property
+    def options(self) -> tuple[Any, ...]:
+        return self.kind, bool(self.allow_large_weights), self.activation
+
 
 class Request(NamedTuple):
     operation: MoeOperation
@@ -66,12 +70,10 @@ class Request(NamedTuple):
     views: list[View]
     """The caller's arrays, named as in the plan. New arrays are of the kind of the first."""
     routes: Routes | None = None
-    vouched: dict[str, Any] | None = None
-    """Arrays as the plan sees them, which like the routing are known to pass every check."""
 
     def placed(self) -> list[View]:
         """The arrays that must share a device."""
-        if self.routes is None or self.vouched is not None:
+        if self.routes is None:
             return self.views
         return [*self.views, arrays.require("routing", self.routes.tables[1])]
 

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from ..arrays import NOWHERE
+from .. import driver
+from ..arrays import ArraySpec, parse_stream
 from ..arrays.torch_tensors import is_traced
 from ..errors import ArgumentError
-from . import execution, requests
+from . import passes, requests
 from .plan import TABLES
 from .requests import Routes
 
@@ -23,14 +24,19 @@ class MoeRouting:
 
             tables = torch_ops.route(topk_ids, num_experts, stream)
             tokens, top_k = (*topk_ids.shape, 1, 1)[:2]  # the op refuses any other rank
+        elif isinstance(topk_ids, ArraySpec):
+            num_experts = requests.route(topk_ids, num_experts).operation.experts
+            tokens, top_k = topk_ids.shape
+            tables = [topk_ids] * len(TABLES)  # warm-up needs only their device
         else:
-            request = requests.route(topk_ids, num_experts)
-            (tokens, top_k), num_experts = request.views[0].shape, request.operation.experts
-            if request.views[0].device == NOWHERE:
-                tables = [topk_ids] * len(TABLES)  # warm-up needs only their device
-            else:
-                tables = list(map(execution.run(request, stream).get, TABLES))
-                self._home = execution.home_of_tables(request.views[0], stream)
+            operation, tokens, results, library, handle = passes.route(
+                topk_ids, num_experts, stream
+            )
+            top_k, num_experts = operation.top_k, operation.experts
+            tables = [results[name] for name in TABLES]
+            is_captured = handle is not None and driver.is_capturing(handle)
+            if not (is_captured and library.manages_capture(parse_stream(stream))):
+                self._home = handle
         self.tokens, self.top_k, self.num_experts = tokens, top_k, num_experts
         self._tables = tables
 

@@ -1,26 +1,15 @@
 """The MoE calls under eager autograd, where a Function costs the host less than an op does."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ..core import modes
-from . import execution, requests, torch_passes, torch_streams
+from . import passes, requests, torch_passes, torch_streams
 from .requests import Call, Operands
-
-
-def is_recorded(operands: Iterable[Any]) -> bool:
-    """Whether autograd must see the call. In forward mode it then says that it has no formula."""
-    tensors = (operand for operand in operands if isinstance(operand, Tensor))
-    if forward_ad._current_level >= 0:
-        return any(
-            t.requires_grad or forward_ad.unpack_dual(t).tangent is not None for t in tensors
-        )
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def perform(call: Call, out: Tensor | None, stream: Any) -> Tensor:
@@ -51,7 +40,8 @@ def _made_current(stream: Any, tensor: Tensor) -> AbstractContextManager[Any]:
 def _as_in_forward(then: modes.Modes) -> AbstractContextManager[Any]:
     """A backward pass may run after the `with tilekit.backend` block, or in another thread."""
     names = "backend", "target", "exact_mma"
-    return modes.changed(**{name: value for name in names if (value := getattr(then, name))})
+    changes = {name: value for name in names if (value := getattr(then, name))}
+    return modes.changed(**changes) if changes else nullcontext()  # any change leaves the warm path
 
 
 def forward_and_save(ctx: Any, call: Call, wanted: Sequence[bool], stream: Any) -> Tensor:
@@ -88,8 +78,7 @@ class _Gating(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, top_k: int, scoring: str, renormalize: bool, stream: Any
     ) -> tuple[Tensor, Tensor]:
-        arrays = execution.run(requests.gating(logits, top_k, scoring, renormalize), stream)
-        ids, weights = arrays["topk_ids"], arrays["route_weights"]
+        ids, weights = passes.gate(logits, top_k, scoring, renormalize, stream)
         ctx.save_for_backward(logits, ids, weights)
         ctx.options, ctx.modes = (scoring, renormalize), modes.current.get()
         return ids, weights
@@ -99,5 +88,5 @@ class _Gating(torch.autograd.Function):
         torch_passes.refuse_second_order()
         with _as_in_forward(ctx.modes):
             logits, ids, weights = ctx.saved_tensors
-            gradient = torch_passes.gating_backward(logits, ids, weights, upstream, *ctx.options)
+            gradient = passes.gate_backward(logits, ids, weights, upstream, *ctx.options)
         return gradient, None, None, None, None

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..arrays import parse_stream
 from ..errors import ArgumentError
-from . import checks, configs, execution, requests, torch_passes, torch_streams
+from . import checks, configs, execution, passes, requests, torch_passes, torch_streams
 from .activation import Activation
 from .plan import TABLES
 from .requests import LAYER, Call, Operands, Routes
@@ -66,8 +66,7 @@ def gate(
 
 
 def perform(call: Call, out: Any, stream: Any) -> Tensor:
-    names, values = (*call.names, "out"), (*call.operands[: len(call.names)], out)
-    for name, value in zip(names, values, strict=True):
+    for name, value in zip((*call.names, "out"), (*call.operands, out), strict=True):
         if not (value is None or isinstance(value, Tensor)):
             raise ArgumentError(
                 f"Argument `{name}` is a {type(value).__name__}. To be compiled, pass a tensor."
@@ -112,11 +111,6 @@ def _joined(handle: int | None, tensor: Tensor) -> Iterator[None]:
     current.wait_stream(own)
 
 
-def _run(request: requests.Request, handle: int | None) -> dict[str, Tensor]:
-    with _joined(handle, request.views[0].array):
-        return execution.run(request, handle, joined=True)
-
-
 def _extent(tensor: Tensor | None, axis: int) -> int:
     return 1 if tensor is None or tensor.dim() <= axis else tensor.shape[axis]
 
@@ -125,7 +119,8 @@ def _extent(tensor: Tensor | None, axis: int) -> int:
 def _route(ids: Tensor, experts: int, stream: int | None) -> tuple[Tensor, ...]:
     request, tables = requests.route(ids, experts), _tables(ids, experts, stream)
     routes = Routes(request.tokens, request.operation.top_k, experts, list(tables))
-    _run(request._replace(routes=routes), stream)
+    with _joined(stream, ids):
+        execution.run(request._replace(routes=routes), stream, joined=True)
     return tables
 
 
@@ -143,9 +138,11 @@ def _tables(ids: Tensor, experts: int, stream: int | None) -> tuple[Tensor, ...]
     "(Tensor logits, SymInt top_k, str scoring, bool renormalize, SymInt? stream)"
     " -> (Tensor, Tensor)",
 )
-def _gate(*args: Any) -> tuple[Tensor, Tensor]:
-    arrays = _run(requests.gating(*args[:-1]), args[-1])
-    return arrays["topk_ids"], arrays["route_weights"]
+def _gate(
+    logits: Tensor, top_k: int, scoring: str, renormalize: bool, stream: int | None
+) -> tuple[Tensor, Tensor]:
+    with _joined(stream, logits):
+        return passes.gate(logits, top_k, scoring, renormalize, stream, joined=True)
 
 
 @_gate.register_fake
@@ -158,7 +155,7 @@ _gate_backward = _op(
     "moe_gate_backward",
     "(Tensor logits, Tensor ids, Tensor weights, Tensor upstream, str scoring, bool renormalize)"
     " -> Tensor",
-)(torch_passes.gating_backward)
+)(passes.gate_backward)
 _gate_backward.register_fake(lambda logits, *_: logits.new_empty(logits.shape))
 
 
@@ -184,7 +181,8 @@ def _forward(*args: Any) -> tuple[Tensor, Tensor]:
     call, (out, for_training, stream) = _unflatten(args[:-3]), args[-3:]
     if out is not None:
         requests.forward(call, out)
-    arrays = _run(requests.forward(call, None, for_training), stream)
+    with _joined(stream, call.operands.input):
+        arrays = passes.forward(call, None, stream, for_training, joined=True)
     return arrays["out"], arrays.get("preactivations", arrays["out"].new_empty(0))
 
 

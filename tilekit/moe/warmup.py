@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import arrays, backends
 from ..arrays import ArraySpec, Stream, parse_stream
-from ..arrays.torch_tensors import is_tensor
+from ..arrays.torch_tensors import is_recorded
 from ..core.arguments import common_device
 from ..core.keys import CacheKey
 from ..errors import ArgumentError
@@ -35,7 +35,7 @@ def warmup_routed_grouped_matmul(
     operands = Operands(input, expert_weights, bias, route_weights)
     call = Call(kind_of(input_mode), operands, routes_of(routing), allow_large_weights, SWIGLU)
     wanted = [requests.forward(call, out)]
-    if out is not None and _is_recorded(call):
+    if out is not None and is_recorded(call.operands):
         wanted.append(requests.forward(call))  # the result is then copied to `out`
     if backward:
         wanted += _backward_passes(call)
@@ -65,7 +65,8 @@ def warmup_token_counts(
     `down_weights`, it warms `expert_layer` in place of the matmul, and `bias` is its
     `gate_up_bias`. `backward` adds every gradient. Weights and biases may be ArraySpecs.
     """
-    tokens, top_k = _positive("max_tokens", max_tokens), _positive("top_k", top_k)
+    tokens = checks.count("max_tokens", max_tokens, checks.I32_MAX)
+    top_k = checks.count("top_k", top_k, checks.I32_MAX)
     weights = checks.stack("expert_weights", expert_weights)
     experts, _, k = weights.shape
     ids, scales = (ArraySpec((tokens, top_k), dtype) for dtype in (ids_dtype, route_weights_dtype))
@@ -85,7 +86,7 @@ def warmup_token_counts(
         )
         call = Call(kind, operands, routes, allow_large_weights, checked(activation))
         wanted.append(requests.forward(call))
-        if backward or _is_recorded(call):
+        if backward or is_recorded(call.operands):
             wanted.append(requests.forward(call, for_training=True))
         if backward:
             wanted += _backward_passes(call)
@@ -107,21 +108,6 @@ def warmup_topk_gating(
         ids, weights = (ArraySpec((1, top_k), dtype) for dtype in ("int32", "float32"))
         wanted.append(requests.gating_backward(wanted[0], ids, weights, weights))
     return [job() for _, job in _jobs(wanted, range(1, 2), parse_stream(stream))]
-
-
-def _positive(name: str, value: Any) -> int:
-    if not hasattr(value, "__index__") or value < 1:
-        raise ArgumentError(f"Argument `{name}` is {value!r}. Pass a positive int.")
-    return int(value)
-
-
-def _is_recorded(call: Call) -> bool:
-    """Whether autograd would record the call, as things are now."""
-    if not any(map(is_tensor, call.operands)):
-        return False
-    from . import torch_autograd
-
-    return torch_autograd.is_recorded(call.operands)
 
 
 def _backward_passes(call: Call) -> Iterator[Request]:

@@ -112,6 +112,7 @@ class Comparison:
         patches.attribute(ct, "launch", launch)
         patches.attribute(Launcher, "_launch", launch_own)
         patches.attribute(CudaBackend, "bind", bind_without_shortcut)
+        patches.attribute(CudaBackend, "pack", lambda *args: None)
         patches.attribute(Shortcuts, "learn", lambda *args: None)
 
     def _watch(self, launcher: Launcher, arguments: Arguments, submit: Callable[[], Any]) -> None:

@@ -1,12 +1,12 @@
 """Compiles for, loads on and launches on the GPU."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from operator import call
 
 from ... import driver
-from ...arrays import HOST, TRACER, Watch, is_tracing, untraced, write_marks
+from ...arrays import HOST, TRACER, View, Watch, is_tracing, untraced, write_marks
 from ...core import convention, modes
 from ...core.arguments import Arguments, ArrayList
 from ...core.backend import Backend, Launch
@@ -16,6 +16,7 @@ from ...support import caller
 from . import cubins, staging, streams, tables
 from .cubins import Cubin
 from .packing import Packed
+from .sequences import PackedSequence
 
 _UNWATCHED = (
     "The sanitizer and tracer do not see launches on the GPU. To check GPU data, launch under"
@@ -107,6 +108,11 @@ class CudaBackend(Backend):
                 packed.launch()
 
         return lambda: (untraced(submit) if TRACER in sys.modules and is_tracing() else submit)()
+
+    def pack(self, launches: Sequence[Launch], places: Mapping[View, int]) -> PackedSequence | None:
+        """For launches of device arrays that have just run. None if every launch must be seen."""
+        with driver.on_device(self.device):
+            return PackedSequence([(launch, self.cubin(launch, 0)) for launch in launches], places)
 
     def _is_at_hand(self) -> bool:
         return driver.has_device() and driver.device(self.device).architecture == self.architecture

@@ -5,7 +5,6 @@ cost more than the driver's launch. It names them by position, so no parameter's
 """
 
 import dataclasses
-import os
 import struct
 from collections.abc import Callable, Sequence
 from enum import Enum
@@ -26,9 +25,6 @@ from .cubins import Cubin
 from .packing import Packed
 
 _MOST_SHORTCUTS = 4096
-# os.environ.get takes a microsecond to find that a variable is unset.
-_ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
-_BACKEND, _CUDA = os.environ.encodekey("TILEKIT_BACKEND"), os.environ.encodevalue("cuda")
 
 _TEMPLATE = """
 def traits({names}):
@@ -137,8 +133,8 @@ class Shortcuts:
             variables="".join(f"{variable}, " for variable in variables),
         )
         scope = {
-            "backend": _BACKEND,
-            "cuda": _CUDA,
+            "backend": modes.BACKEND_VARIABLE,
+            "cuda": modes.CUDA,
             "current_stream": library.current_stream(),
             "default": modes.DEFAULT,
             "describe_again": lambda args: [
@@ -147,7 +143,7 @@ class Shortcuts:
                 if library.owns(arg)
             ],
             "mark_written": library.mark_written() or len,
-            "environment": _ENVIRONMENT.get,
+            "environment": modes.environment,
             "freezes": freezing.blocks,
             "known": {},
             "mode": modes.current.get,
