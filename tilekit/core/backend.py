@@ -43,6 +43,10 @@ class Backend(ABC):
         """None where the target is not a GPU at hand."""
         return None
 
+    def gpu_name(self) -> str | None:
+        """Likewise."""
+        return None
+
     def check_grid(self, grid: Grid) -> None:
         if max(grid[1:]) > LARGEST_GRID_SIDE:
             message = (

@@ -59,16 +59,20 @@ def keep(question: Question, source: str, choice: Choice) -> None:
     cache.write_notes(_cache_name(question, source), {"choices": list(by_gpu.values())})
 
 
+def row(question: Question, choice: Choice) -> dict[str, Any]:
+    return {
+        "choice": question.kernel,
+        "key": question.key,
+        "space": question.space,
+        **choice._asdict(),
+    }
+
+
 def rows(kernels: Iterable[str] | None = None) -> list[dict[str, Any]]:
     """Every choice, or those of the kernels with these names, as JSON."""
     wanted = None if kernels is None else set(kernels)
     return [
-        {
-            "choice": question.kernel,
-            "key": question.key,
-            "space": question.space,
-            **choice._asdict(),
-        }
+        row(question, choice)
         for question, by_gpu in _known.copy().items()
         if wanted is None or question.kernel.partition(" ")[0] in wanted
         for choice in by_gpu.values()
@@ -97,6 +101,10 @@ def load_choices(path: str | os.PathLike[str]) -> int:
 
 def save_choices(path: str | os.PathLike[str]) -> int:
     """Adds this process's choices to a file, which keeps its others. Returns their total."""
+    return add_to_file(path, rows())
+
+
+def add_to_file(path: str | os.PathLike[str], new: list[dict[str, Any]]) -> int:
     earlier = _read(path) if storage.holds(Path(path), FORMAT) else []
-    merged = {(parse(row)[0], row["gpu"]): row for row in (*earlier, *rows())}
+    merged = {(parse(row)[0], row["gpu"]): row for row in (*earlier, *new)}
     return storage.save_entries(Path(path), merged.values(), FORMAT)

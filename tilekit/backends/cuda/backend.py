@@ -39,6 +39,9 @@ class CudaBackend(Backend):
     def multiprocessors(self) -> int | None:
         return driver.device(self.device).multiprocessors if self._is_at_hand() else None
 
+    def gpu_name(self) -> str | None:
+        return driver.device(self.device).name if self._is_at_hand() else None
+
     def compile(self, specialization: Specialization) -> Cubin:
         return cubins.compile(specialization, self.architecture)
 
