@@ -6,7 +6,14 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tilekit.moe import Activation, MoeInputMode, MoeRouting, expert_layer, routed_grouped_matmul
+from tilekit.moe import (
+    Activation,
+    Fp8Weights,
+    MoeInputMode,
+    MoeRouting,
+    expert_layer,
+    routed_grouped_matmul,
+)
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 GPT_OSS = Activation(interleaved=True, limit=1.5, alpha=1.702, offset=1)
@@ -138,6 +145,42 @@ class Problem:
         exact, rounding = self.exact(), torch.finfo(self.dtype).eps / 2
         errors = {name: error(value, exact[name]) for name, value in solution.items()}
         assert all(value <= 2.5 * rounding for value in errors.values()), errors
+        return solution
+
+
+@dataclass
+class Fp8Problem(Problem):
+    """`arrays` hold the dequantised weights, and calls take `stacks` in their place."""
+
+    per: str = "block"
+
+    def __post_init__(self):
+        super().__post_init__()
+        self.stacks = {}
+        for name in [name for name, array in self.arrays.items() if array.dim() == 3]:
+            experts, n, k = (weights := self.arrays[name]).shape
+            # Each block and each row gets a size of its own.
+            rows, columns = (torch.arange(size, device=weights.device) for size in (n, k))
+            weights = weights / (1 + rows[:, None] % 2 + rows[:, None] // 128 + columns // 128)
+            stack = Fp8Weights.quantize(weights.contiguous(), self.per)
+            values = stack.values.mT.contiguous().mT if self.transposed else stack.values
+            self.stacks[name], scales = Fp8Weights(values, stack.scales), stack.scales
+            if self.per == "block":
+                scales = scales[:, rows // 128][:, :, columns // 128]
+            scales = scales if self.per == "block" else scales.reshape(experts, -1, 1)
+            self.arrays[name] = (values.float() * scales).to(self.dtype).contiguous()
+
+    def call(self, ids, arrays, **options):
+        return super().call(ids, arrays | self.stacks, **options)
+
+    def leaves(self, wanted=None):
+        return super().leaves(self.arrays.keys() - self.stacks.keys() if wanted is None else wanted)
+
+    def check(self, solution):
+        """At most three factors of a term were rounded to FP8, each by under 2^-5 on average."""
+        exact = self.exact()
+        errors = {name: error(value, exact[name]) for name, value in solution.items()}
+        assert all(value <= 2 * 2**-5 for value in errors.values()), errors
         return solution
 
 

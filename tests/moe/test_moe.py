@@ -122,7 +122,7 @@ def test_routing_is_a_stable_sort(routing):
     built, flat = MoeRouting(ids, experts), ids.ravel().astype(np.int64)
     if ids.size:
         buckets = np.where((flat >= 0) & (flat < experts), flat, experts)
-        slots, owners, positions = built._tables
+        slots, owners, positions, *_ = built._tables
         rows = len(slots) // (len(owners) - 1)
         assert slots[slots >= 0].tolist() == np.argsort(buckets, kind="stable").tolist()
         assert slots[positions].tolist() == list(range(ids.size))

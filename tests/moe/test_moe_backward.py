@@ -13,7 +13,7 @@ from moe_problems import ACTIVATIONS, DEVICES, GPT_OSS, Problem, assert_same_bit
 
 import tilekit
 from tilekit import TilekitError
-from tilekit.moe import MoeInputMode, MoeRouting, execution, routed_grouped_matmul
+from tilekit.moe import MoeInputMode, MoeRouting, execution, repeats, routed_grouped_matmul
 from tilekit.testing.strategies import moe_routings
 
 TOKEN_ROWS, ROUTED_ROWS = MoeInputMode
@@ -104,6 +104,7 @@ def test_no_tokens_give_zero_gradients_and_no_launch(device, mode):
 @pytest.fixture
 def plans(monkeypatch):
     made, plan = [], execution.plan
+    monkeypatch.setattr(repeats, "_known", {})
     monkeypatch.setattr(execution, "plan", lambda *args: made.append(plan(*args)) or made[-1])
     return made
 

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from moe_problems import Problem, assert_same_bits
 
 import tilekit
-from moe_problems import Problem, assert_same_bits
 from tilekit.moe import MoeInputMode, MoeRouting, execution, topk_gating
 
 pytestmark = pytest.mark.gpu
@@ -117,3 +117,14 @@ def test_a_routing_does_not_follow_later_changes_of_its_ids():
         routing = MoeRouting(ids := problem.ids.clone(), problem.experts)
         ids.zero_()
         problem.check({"out": tilekit.moe.expert_layer(routing=routing, **problem.arrays)})
+
+
+def test_compare_sees_every_repeat(python):
+    script = """
+        import torch
+        from tilekit.moe import MoeRouting
+        for _ in range(3):
+            MoeRouting(torch.zeros(3, 2, dtype=torch.int32, device="cuda"), 4)
+    """
+    stderr = python("-m", "tilekit", "run", "--compare", "script.py", script=script).stderr
+    assert "3 launch(es), 1 distinct: 1 agree" in stderr, stderr

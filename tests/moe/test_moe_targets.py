@@ -1,86 +1,130 @@
+"""Every shipped tile, compiled for every architecture and inspected."""
+
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
-from ml_dtypes import bfloat16
 
 import tilekit
-from tilekit import ArraySpec, backends
-from tilekit.arrays import NOWHERE
-from tilekit.compiler import resources
-from tilekit.compiler.remarks import Remark
-from tilekit.inspection.advice import faults
-from tilekit.moe import (
-    Activation,
-    MoeInputMode,
-    MoeRouting,
-    configs,
-    requests,
-    warmup_token_counts,
-    warmup_topk_gating,
-)
-from tilekit.moe.kernels.gemm import grouped_gemm
-from tilekit.moe.kernels.parameter_gradients import weight_gradient
-from tilekit.moe.requests import LAYER, Call, Operands
+from tilekit import ArraySpec
+from tilekit.core.modes import TARGETS
+from tilekit.moe import Activation, Fp8Weights, MoeRouting, fp8, requests, tiles, warmup_topk_gating
+from tilekit.moe.configs import FP8, scales_shape
+from tilekit.moe.plan import Machine, plan
+from tilekit.moe.requests import LAYER, Call
 from tilekit.moe.routing import routes_of
-from tilekit.serving import warmup
 
-TARGETS = ["sm_80", "sm_90", "sm_100", "sm_120"]
+FAMILIES = ["sm_80", "sm_90", "sm_100", "sm_120"]
+WITH_FP8 = [target for target in TARGETS if target not in ("sm_80", "sm_86", "sm_87", "sm_88")]
+TOKENS = {16: 24, 32: 64, 64: 160, 128: 512}
+"""By the rows of a block. The last count has tall blocks too."""
 
 
-def assert_no_faults(kernel, target):
-    """What `inspect` would condemn, in the code that is already compiled."""
-    built = [s.built.get(("cuda", target)) for s in kernel._family.ready.values()]
-    assert any(built)
-    for cubin in filter(None, built):
-        remarks = [Remark(*fields) for fields in cubin.remarks]
-        assert any(remark.is_mma for remark in remarks)
-        assert not faults(resources.read(cubin.image), remarks), cubin.key
+def layer(tokens, hidden=2048, inner=2048, per=None, transposed=False, biased=False, **activation):
+    def stack(n, k):
+        strides = (n * k, 1, n) if transposed else None
+        values = ArraySpec((8, n, k), FP8 if per else "bfloat16", strides=strides)
+        scales = per and ArraySpec(scales_shape(values.shape, per), "float32")
+        return Fp8Weights(values, scales) if per else values
+
+    x, scales = ArraySpec((tokens, hidden), "bfloat16"), ArraySpec((tokens, 2), "float32")
+    first, last = (ArraySpec((8, n), "bfloat16") if biased else None for n in (2 * inner, hidden))
+    operands = fp8.operands(x, stack(2 * inner, hidden), first, scales, stack(hidden, inner), last)
+    routes = routes_of(MoeRouting(ArraySpec((tokens, 2), "int32"), 8))
+    return Call(LAYER, operands, routes, False, Activation(**activation))
+
+
+def inspected(target, wanted, only=None):
+    """The reports on the requests' launches, none of which spills or misses the tensor cores."""
+    plans = [plan(request.operation, request.tokens, Machine.of(target)) for request in wanted]
+    launches = {
+        step.launcher.key(*step.arguments(work.arrays)): (step, work)
+        for work in plans
+        for step in work.steps[only or slice(None)]
+    }
+
+    def inspect(step, work):
+        with tilekit.backend("cuda", target=target):
+            return step.launcher.inspect(*step.arguments(work.arrays))
+
+    with ThreadPoolExecutor(2) as pool:
+        reports = list(pool.map(inspect, *zip(*launches.values(), strict=True)))
+    for report in reports:
+        assert not {"spill", "no-tensor-core"} & {a.kind for a in report.advice}, report.key
+    return reports
+
+
+def tiles_of(reports):
+    gemms = (report.key.constants for report in reports if report.key.kernel == "grouped_gemm")
+    fields = ({n[6:]: value for n, value in own.items() if n[:6] == "tiles."} for own in gemms)
+    return {tiles.Tiles(**own) for own in fields}
+
+
+def forward(**options):
+    return [requests.forward(layer(tokens, **options)) for tokens in TOKENS.values()]
+
+
+def assert_pipelined(reports):
+    """Where tileiras gives up on overlapping the loads, shared memory has room for one step."""
+    for report in reports:
+        if (own := report.key.constants).get("tiles.depth"):
+            step = (own["config.rows"] + own["tiles.columns"]) * own["tiles.depth"]
+            assert report.shared_bytes > 2 * step * (2 if "x_scales" in own else 1), report.key
+
+
+def test_hoppers_tiles():
+    reports = inspected("sm_90", [*forward(), requests.forward(layer(2, inner=8192))])
+    tables = tiles.HOPPER_GATHERED, tiles.HOPPER_SORTED, {16: tiles.HOPPER_FEW_BLOCKS}
+    assert tiles_of(reports) == {own for table in tables for own in table.values()}
+    assert_pipelined(reports)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_hoppers_tiles_for_transposed_weights(interleaved):
+    options = {"transposed": True, "biased": True, "interleaved": interleaved}
+    table = tiles.HOPPER_TRANSPOSED_PAIRS if interleaved else tiles.HOPPER_TRANSPOSED_HALVES
+    assert tiles_of(inspected("sm_90", forward(**options))) >= set(table.values())
+
+
+@pytest.mark.parametrize("per", ["block", "channel"])
+def test_hoppers_fp8_tiles(per):
+    reports = inspected("sm_90", forward(per=per))
+    exceptions = tiles.HOPPER_FP8_GATED if per == "block" else tiles.HOPPER_FP8_UNBLOCKED
+    second = tiles.HOPPER_FP8_SORTED | ({} if per == "block" else exceptions)
+    tables = tiles.HOPPER_FP8_GATHERED, second, exceptions
+    assert tiles_of(reports) == {own for table in tables for own in table.values()}
+    assert_pipelined(reports)
+
+
+@pytest.mark.parametrize("target", [target for target in TARGETS if target != "sm_90"])
+def test_the_untuned_tiles(target):
+    first_gemm = None if target in FAMILIES else slice(1)
+    assert tiles_of(inspected(target, forward(), first_gemm)) == set(tiles.UNTUNED.values())
+    if target in WITH_FP8:
+        reports = inspected(target, forward(per="block"), first_gemm and slice(1, 2))
+        assert tiles_of(reports) == set(tiles.UNTUNED_FP8.values())
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_every_shipped_tile_uses_tensor_cores_and_does_not_spill(target):
-    def weights(*shape):
-        return ArraySpec((8, *shape), bfloat16)
+def test_the_tiles_for_odd_layouts(target):
+    wanted = [requests.forward(layer(tokens, 65, 33)) for tokens in (24, 512)]
+    if target in WITH_FP8:
+        wanted.append(requests.forward(layer(512, per="block", transposed=True)))
+    due = {tiles.RAGGED, *[tiles.WIDENED] * (target in WITH_FP8)}
+    assert tiles_of(inspected(target, wanted, slice(1))) == due
 
-    with tilekit.backend("cuda", target=target):
-        reports = [
-            warmup_token_counts(
-                512, 2, weights(2048, 2048), MoeInputMode.TOKEN_ROWS, weighted=True
-            ),
-            warmup_token_counts(512, 2, weights(2048, 2048), down_weights=weights(2048, 1024)),
-            warmup_token_counts(512, 2, weights(33, 17), MoeInputMode.ROUTED_ROWS, weighted=False),
-        ]
-    keys = [result.key for report in reports for result in report.results]
-    fields = "rows", "tiles.columns", "tiles.depth", "tiles.persistent"
-    built = {
-        tuple(key.constants[f"config.{field}"] for field in fields)
-        for key in keys
-        if key in grouped_gemm.specializations
-    }
-    hopper = [configs.HOPPER_GATHERED, configs.HOPPER_SORTED, {16: configs.HOPPER_FEW_BLOCKS}]
-    tables = [
-        *(hopper if target == "sm_90" else [configs.UNTUNED]),
-        dict.fromkeys(configs.UNTUNED, configs.RAGGED),
+
+@pytest.mark.parametrize("target", FAMILIES)
+def test_decoding_gating_and_a_training_step(target):
+    call = layer(3, 256, 128, transposed=True, biased=True)
+    kept = ArraySpec((6, 256), "bfloat16")
+    wanted = [
+        requests.forward(call, None, True),
+        requests.backward(call, call.operands.input, kept, [True] * 6),
+        requests.route(ArraySpec((500, 2), "int32"), 8),
+        requests.forward(layer(1)),
+        *[requests.forward(layer(1, per="block"))] * (target in WITH_FP8),
     ]
-    shipped = {
-        (rows, t.columns, t.depth, t.persistent) for table in tables for rows, t in table.items()
-    }
-    assert built == shipped
-    assert_no_faults(grouped_gemm, target)
-
-
-@pytest.mark.parametrize("target", TARGETS)
-def test_gating_and_a_training_step_compile(target):
-    def transposed(n, k):
-        return ArraySpec((8, n, k), "float16", strides=(n * k, 1, n))
-
-    x, logits = ArraySpec((3, 256), "float16"), ArraySpec((3, 8), "float32")
-    routes = routes_of(MoeRouting(ArraySpec((3, 2), "int32"), 8))
-    scales, bias = ArraySpec((3, 2), "float32"), ArraySpec((8, 256), "float16")
-    operands = Operands(x, transposed(256, 256), bias, scales, transposed(256, 128), bias)
-    call = Call(LAYER, operands, routes, False, Activation())
-    backward = requests.backward(call, x, ArraySpec((6, 256), "float16"), [True] * 6)
-    calls = [(r.operation, range(3, 4)) for r in (requests.forward(call, None, True), backward)]
+    kernels = {report.key.kernel for report in inspected(target, wanted)}
+    assert {"weight_gradient", "project_and_activate", "project_and_sum"} <= kernels
     with tilekit.backend("cuda", target=target):
-        assert len(warmup_topk_gating(logits, 2, backward=True)) == 2
-        report = warmup.run(warmup.operation_jobs(calls, backends.resolve_for_warmup(NOWHERE)))
-    assert report.results and not report.failures, str(report)
-    assert_no_faults(weight_gradient, target)
+        assert len(warmup_topk_gating(ArraySpec((3, 8), "float32"), 2, backward=True)) == 2

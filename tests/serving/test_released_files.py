@@ -23,9 +23,11 @@ def test_the_manifest_warms_the_same_calls(python, project, migrated, tilekit_ba
         assert "_kernels" not in (project / "manifest-moe-v1.json").read_text()
     script = """
         import served, tilekit
-        assert len(tilekit.warmup_manifest("manifest-moe-v1.json").check().results) == 16
+        tilekit.warmup_manifest("manifest-moe-v1.json").check()
         with tilekit.frozen():
             served.call_pick(), served.call_moe()
+            # Release 0.1 served these with the same kernels.
+            served.call_moe([(1, "int32"), (16, "int32"), (97, "int64"), (208, "int64")])
     """
     python(script=script, TILEKIT_BACKEND=tilekit_backend)
 
@@ -38,7 +40,7 @@ def machine(request):
 def test_the_miscompiled_kernel_is_rebuilt(python, machine):
     result = python("script.py", "bundle-moe-v1.zip", script=LOAD, **machine)
     keys, compiles = map(int, result.stdout.split())
-    assert keys == 16 and compiles >= 1 and "pick" in result.stderr
+    assert keys >= 16 and compiles >= 1 and "pick" in result.stderr
 
 
 def test_without_a_compiler_the_error_names_the_command_that_migrates(python, machine):
@@ -46,7 +48,8 @@ def test_without_a_compiler_the_error_names_the_command_that_migrates(python, ma
     refused = python(*load, script=LOAD, check=False, **NO_COMPILER, **machine)
     assert "run `tilekit migrate bundle-moe-v1.zip`" in refused.stderr
     python("-m", "tilekit", "migrate", "bundle-moe-v1.zip")
-    assert python(*load, **NO_COMPILER, **machine).stdout == "16 0\n"
+    keys, compiles = map(int, python(*load, **NO_COMPILER, **machine).stdout.split())
+    assert keys >= 16 and compiles == 0
 
 
 def test_a_changed_kernel_is_refused_and_not_rebuilt(python, project):

@@ -27,8 +27,8 @@ def call_pick():
     assert out.tolist() == [0, 17]
 
 
-def call_moe():
-    for tokens, dtype in ((3, np.int32), (100, np.int64)):
+def call_moe(sizes=((3, np.int32), (100, np.int64))):
+    for tokens, dtype in sizes:
         ids, scales = np.arange(tokens * 2, dtype=dtype) % 4, np.ones((tokens, 2), np.float32)
         routing, x = MoeRouting(ids.reshape(tokens, 2), 4), ones(tokens, 64)
         rows = routed_grouped_matmul(x, ones(4, 32, 64), routing, MoeInputMode.TOKEN_ROWS)

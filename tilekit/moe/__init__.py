@@ -1,6 +1,7 @@
 """Mixture-of-Experts layers, for inference and training. The same kernels run on both backends."""
 
 from .activation import Activation
+from .fp8 import Fp8Weights
 from .gating import topk_gating
 from .integrations import expert_parallel_layer, register_transformers
 from .layer import expert_layer
@@ -10,6 +11,7 @@ from .warmup import warmup_routed_grouped_matmul, warmup_token_counts, warmup_to
 
 __all__ = [
     "Activation",
+    "Fp8Weights",
     "MoeInputMode",
     "MoeRouting",
     "expert_layer",

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 
 from ..core.backend import LARGEST_GRID, LARGEST_GRID_SIDE
 from ..serving.operations import Spec
-from . import configs, steps
+from . import steps
+from . import tiles as shapes
 from .activation import Activation
 from .configs import SORTED, RouteGradientConfig, WeightGradientConfig
 from .kernels import gating, parameter_gradients, rows
-from .operations import Gating, Layer, Matmul
+from .layer_operations import Layer
+from .operations import Gating, Matmul
 from .plan import Named, Plan, tall_grid
 from .steps import BLOCK_TABLES, Stack
 
@@ -190,7 +192,7 @@ class _Pass:
         plan, experts = self.plan, self.operation.experts
         operands = (x, gradient) if stack.transposed else (gradient, x)
         m, n = (plan.arrays[operand].shape[1] for operand in operands)
-        height, tiles = configs.choose_for_weight_gradient(
+        height, tiles = shapes.for_weight_gradient(
             plan.machine.architecture, plan.sorting.rows, m, n
         )
         count = experts * -(-m // height) * -(-n // tiles.columns)

@@ -7,7 +7,9 @@ from typing import Any
 
 from .. import arrays
 from ..arrays import View
+from ..core.arguments import common_device
 from ..errors import ArgumentError
+from .configs import FP8, GRANULARITIES, GROUP, scales_shape
 
 I32_MAX = 2**31 - 1
 MOST_EXPERTS = 1023
@@ -29,9 +31,10 @@ def array(
 ) -> View:
     view = arrays.require(name, value)
     if view.dtype not in dtypes:
-        raise ArgumentError(
-            f"Argument `{name}` has dtype {view.dtype}. Convert it to {' or '.join(dtypes)}."
-        )
+        cure = f"Convert it to {' or '.join(dtypes)}"
+        if is_stack and view.dtype == FP8:
+            cure = "Pass it with its scales, as tilekit.moe.Fp8Weights(values, scales)"
+        raise ArgumentError(f"Argument `{name}` has dtype {view.dtype}. {cure}.")
     if len(view.shape) != len(axes):
         raise ArgumentError(f"Argument `{name}` has shape {view.shape}. Pass [{', '.join(axes)}].")
     if not (view.is_contiguous or (is_stack and is_transposed(view))):
@@ -81,17 +84,32 @@ def weights(
     return view
 
 
-def bias(name: str, value: Any, weights: View) -> View | None:
+def scales(name: str, value: Any, weights: View) -> View:
+    view = arrays.require(name, value)
+    blocks, channels, experts = (scales_shape(weights.shape, per) for per in GRANULARITIES)
+    if view.shape not in (blocks, channels, experts):
+        raise ArgumentError(
+            f"Argument `{name}` has shape {view.shape}, and `{weights.name}` has {weights.shape}."
+            f" Pass {blocks} for blocks of {GROUP} x {GROUP}, {channels} for a scale per output"
+            f" channel, or {experts} for one per expert."
+        )
+    view = array(name, value, ("float32",), ("experts", "rows", "columns")[: len(view.shape)])
+    fits_i32(f"The element count of `{name}`", math.prod(view.shape))
+    common_device([weights, view])
+    return view
+
+
+def bias(name: str, value: Any, weights: View, dtype: str) -> View | None:
     if value is None:
         return None
-    view = array(name, value, (weights.dtype, "float32"), ("experts", "out_features"))
+    view = array(name, value, (dtype, "float32"), ("experts", "out_features"))
     shape(view, weights.shape[:2], f"one term for each row of `{weights.name}`")
     fits_i32(f"The element count of `{name}`", math.prod(view.shape))
     return view
 
 
-def rows(name: str, value: Any, dtype: str, due: tuple[int, int], reason: str) -> View:
-    view = array(name, value, (dtype,), ("rows", "features"))
+def rows(name: str, value: Any, dtypes: tuple[str, ...], due: tuple[int, int], reason: str) -> View:
+    view = array(name, value, dtypes, ("rows", "features"))
     shape(view, due, reason)
     fits_i32(f"The element count of `{name}`", math.prod(due))
     return view
@@ -108,7 +126,7 @@ def output(value: Any, due: tuple[int, int], inputs: list[View]) -> list[View]:
     fits_i32("The element count of the output", math.prod(due))
     if value is None:
         return []
-    view = rows("out", value, inputs[0].dtype, due, "the shape of the result")
+    view = rows("out", value, (inputs[0].dtype,), due, "the shape of the result")
     if not view.writable:
         raise ArgumentError("Argument `out` is read-only. Pass a writable array.")
     for other in inputs:

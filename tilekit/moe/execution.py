@@ -16,8 +16,7 @@ def prepare(request: Request, stream: Stream | None) -> tuple[Backend, Plan]:
     device = common_device(placed := request.placed())
     require_storage(placed)
     backend = backends.resolve(device, stream)
-    machine = Machine.of(backend.target.architecture, backend.multiprocessors())
-    return backend, plan(request.operation, request.tokens, machine)
+    return backend, plan(request.operation, request.tokens, Machine.at(backend))
 
 
 def run(request: Request, stream: Any, joined: bool = False) -> dict[str, Any]:

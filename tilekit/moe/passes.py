@@ -12,8 +12,8 @@ def gate(
     logits: Any, top_k: Any, scoring: Any, renormalize: Any, stream: Any, joined: bool = False
 ) -> tuple[Any, Any]:
     results = repeats.run(
-        # True and 1.0 equal 1, and are mistakes.
-        ("gate", top_k, type(top_k), scoring, renormalize, type(renormalize)),
+        # By repr, since True and 1.0 equal 1 and are mistakes, and a tensor can change.
+        ("gate", repr((top_k, scoring, renormalize))),
         ("logits",),
         (logits,),
         None,
@@ -38,7 +38,7 @@ def gate_backward(
 
 
 def route(ids: Any, experts: Any, stream: Any) -> Done:
-    options = "route", experts, type(experts)
+    options = "route", repr(experts)
     return repeats.run(
         options, ("topk_ids",), (ids,), None, lambda: requests.route(ids, experts), stream
     )

@@ -3,27 +3,42 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, ClassVar, NamedTuple
 
 from ..arrays import ArraySpec, dtypes
-from ..core.backend import LARGEST_GRID_SIDE
+from ..core.backend import LARGEST_GRID_SIDE, Backend
 from ..core.specialization import Specialization
 from ..kernel import Launcher, TileKernel
-from ..serving.operations import Operation, Spec
-from . import configs
-
-TABLES = ("slots", "owners", "positions")
+from ..serving.operations import Choices, Operation, Spec
+from . import tuned
+from .configs import GemmConfig, Tiles
+from .sorting import Sorting, tier
+from .tiles import HOPPER_MULTIPROCESSORS
+from .tuned import Chosen
 
 
 class Machine(NamedTuple):
     architecture: str
     multiprocessors: int
+    tuned: frozenset[tuple[str, Tiles]]
 
     @classmethod
-    def of(cls, architecture: str | None, multiprocessors: int | None = None) -> "Machine":
+    def of(
+        cls,
+        architecture: str | None,
+        multiprocessors: int | None = None,
+        gpu: str | None = None,
+        chosen: Chosen | None = None,
+    ) -> "Machine":
         """A CPU runs Hopper's tiles. The multiprocessors decide grids, and never a key."""
-        return cls(architecture or "sm_90", multiprocessors or configs.HOPPER_MULTIPROCESSORS)
+        architecture = architecture or "sm_90"
+        table = tuned.table(tuned.known() if chosen is None else chosen, architecture, gpu)
+        return cls(architecture, multiprocessors or HOPPER_MULTIPROCESSORS, table)
+
+    @classmethod
+    def at(cls, backend: Backend) -> "Machine":
+        return cls.of(backend.target.architecture, backend.multiprocessors(), backend.gpu_name())
 
 
 class Named(str):
@@ -38,27 +53,16 @@ class Step(NamedTuple):
         return [arrays[arg] if type(arg) is Named else arg for arg in self.args]
 
 
-class Sorting(NamedTuple):
-    """The size of a routing's tables."""
+class Gemm(NamedTuple):
+    """What tuning needs to know of a step that is a GEMM."""
 
-    routes: int
-    rows: int
-    """The slots in a block."""
+    key: str
+    arrays: tuple[Named | None, ...]
+    config: GemmConfig
+    tiles: Tiles
+    is_fp8: bool
     blocks: int
-
-    @classmethod
-    def of(cls, routes: int, experts: int) -> "Sorting":
-        rows = configs.block_rows(routes, experts)
-        # Each bucket in use may waste all but one slot of a block.
-        return cls(routes, rows, (routes + min(routes, experts + 1) * (rows - 1)) // rows)
-
-    @property
-    def slots(self) -> int:
-        return self.blocks * self.rows
-
-    @property
-    def table_sizes(self) -> tuple[int, int, int]:
-        return self.slots, self.blocks + 1, self.routes
+    """It multiplies at most so many."""
 
 
 @dataclass
@@ -71,6 +75,7 @@ class Plan:
     workspaces: list[str] = field(default_factory=list)
     """The arrays that the caller never sees."""
     steps: list[Step] = field(default_factory=list)
+    gemms: list[Gemm] = field(default_factory=list)
 
     def array(self, name: str, spec: Spec | str, *shape: int) -> Named:
         self.arrays[name] = spec.array(*shape) if isinstance(spec, Spec) else ArraySpec(shape, spec)
@@ -103,15 +108,21 @@ class MoeOperation(Operation):
     @abstractmethod
     def _fill(self, plan: Plan, tokens: int) -> None: ...
 
-    def specializations(self, architecture: str | None, tokens: range) -> list[Specialization]:
+    def specializations(
+        self, architecture: str | None, tokens: range, chosen: Choices | None = None
+    ) -> list[Specialization]:
         found: dict[Specialization, None] = {}
 
-        def at(count: int) -> list[Any]:
-            needed = plan(self, count, Machine.of(architecture)).specializations()
+        def at(machine: Machine, count: int) -> list[Any]:
+            needed = plan(self, count, machine).specializations()
             found.update(dict.fromkeys(needed))
-            return [configs.tier(count * self.top_k, self.experts), *needed]
+            return [tier(count * self.top_k, self.experts), *needed]
 
-        _visit_steps(at, tokens[0], at(tokens[0]), tokens[-1], at(tokens[-1]))
+        own = tuned.known() if chosen is None else tuned.among(chosen)
+        gpus = None, *(choice.gpu for _, choice in own)
+        for machine in dict.fromkeys(Machine.of(architecture, None, gpu, own) for gpu in gpus):
+            visit, first, last = partial(at, machine), tokens[0], tokens[-1]
+            _visit_steps(visit, first, visit(first), last, visit(last))
         return list(found)
 
 
@@ -119,7 +130,7 @@ class MoeOperation(Operation):
 def plan(operation: MoeOperation, tokens: int, machine: Machine) -> Plan:
     result = Plan(machine, Sorting.of(tokens * operation.top_k, operation.experts))
     if operation.has_routing:
-        for name, size in zip(TABLES, result.sorting.table_sizes, strict=True):
+        for name, size in result.sorting.table_sizes.items():
             result.array(name, "int32", size)
     operation._fill(result, tokens)
     return result if tokens else replace(result, steps=[])

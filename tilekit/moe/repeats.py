@@ -17,7 +17,7 @@ from ..core import freezing, modes
 from ..core.arguments import ALIGNMENT
 from ..tuning import choices
 from . import execution
-from .plan import TABLES, MoeOperation, Named, Plan
+from .plan import MoeOperation, Named, Plan
 from .requests import Request, Routes
 
 _MOST_REPEATS = 4096
@@ -121,12 +121,13 @@ class _Repeat:
         self._current_stream = model.library.current_stream()
         spans = {view.name: view.span for view in request.views}
         brought = [name if name in spans else None for name in names]
-        brought += TABLES if request.routes else ()
+        brought += work.sorting.table_sizes if request.routes else ()
         results = [name for name in work.arrays if name not in (*brought, *work.workspaces)]
         self._results = [(name, work.arrays[name].shape, work.dtypes[name]) for name in results]
         sizes = (work.arrays[name].nbytes for name in work.workspaces)
         rounded = (-(-size // _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT for size in sizes)
         *self._offsets, self._workspace_bytes = accumulate(rounded, initial=0)
+        self._tables = len(work.sorting.table_sizes)
         self._out = brought.index("out") if "out" in brought else None
         self._spans = [spans.get(name, 0) for name in names]
 
@@ -164,7 +165,7 @@ class _Repeat:
                 return None
             library.mark_written()([operands[self._out]])  # type: ignore[misc]
         if routes:
-            addresses += [table.data_ptr() for table in routes.tables]
+            addresses += [table.data_ptr() for table in routes.tables[: self._tables]]
         results, allocated = {}, []
         for name, shape, dtype in self._results:
             results[name] = array = library.allocate(model, shape, dtype, home)

@@ -5,19 +5,26 @@ from typing import Any, NamedTuple
 
 from .. import arrays
 from ..arrays import ArraySpec, View
+from ..core.backend import LARGEST_GRID_SIDE
 from ..errors import ArgumentError
 from ..serving.operations import Spec
 from . import checks
 from .activation import Activation
 from .backward import GatingBackward, LayerBackward, MatmulBackward
-from .operations import Gating, Layer, Matmul, Route, TrainingLayer
-from .plan import TABLES, MoeOperation, Sorting
+from .configs import FP8, GRANULARITIES
+from .layer_operations import Layer, TrainingLayer
+from .operations import Gating, Matmul, Quantize, Route
+from .plan import MoeOperation
+from .sorting import Sorting
 
 LAYER, TOKEN_ROWS, ROUTED_ROWS = "layer", "token_rows", "routed_rows"
 _SCORINGS = ("softmax", "sigmoid")
-_MATMUL_NAMES = ("input", "expert_weights", "bias", "route_weights", "", "")
+_MATMUL_NAMES = (
+    "input", "expert_weights", "bias", "route_weights", "", "", "expert_weights.scales", "",
+)  # fmt: skip
 _LAYER_NAMES = (
     "input", "gate_up_weights", "gate_up_bias", "route_weights", "down_weights", "down_bias",
+    "gate_up_weights.scales", "down_weights.scales",
 )  # fmt: skip
 
 
@@ -34,7 +41,7 @@ class Routes(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """The arrays of a call that have gradients. A matmul has no second projection."""
+    """The arrays of a call. A matmul has no second projection."""
 
     input: Any
     weights: Any
@@ -42,6 +49,9 @@ class Operands(NamedTuple):
     route_weights: Any
     down_weights: Any = None
     down_bias: Any = None
+    scales: Any = None
+    down_scales: Any = None
+    """Only FP8 weights have scales."""
 
 
 class Call(NamedTuple):
@@ -80,10 +90,8 @@ class Request(NamedTuple):
     def tables(self, sorting: Sorting) -> dict[str, Any]:
         if self.routes is None:
             return {}
-        tables = self.routes.tables
-        if tables[1].shape[0] > sorting.blocks + 1:
-            tables = [table[:size] for table, size in zip(tables, sorting.table_sizes, strict=True)]
-        return dict(zip(TABLES, tables, strict=True))
+        pairs = zip(sorting.table_sizes.items(), self.routes.tables, strict=False)
+        return {name: own if own.shape[0] == size else own[:size] for (name, size), own in pairs}
 
 
 def gating(logits: Any, top_k: Any, scoring: Any, renormalize: Any) -> Request:
@@ -125,6 +133,15 @@ def route(topk_ids: Any, num_experts: Any) -> Request:
     return Request(Route(top_k, experts, view.dtype), tokens, [view])
 
 
+def quantizing(weights: Any, per: Any) -> Request:
+    if per not in GRANULARITIES:
+        raise ArgumentError(f"Argument `per` is {per!r}. Pass 'block', 'channel' or 'expert'.")
+    experts = checks.stack("weights", weights).shape[0]
+    view = checks.weights("weights", weights, experts, allow_large=True)
+    checks.count("len(weights)", experts, LARGEST_GRID_SIDE)
+    return Request(Quantize(1, experts, Spec.of(view), checks.is_transposed(view), per), 1, [view])
+
+
 def forward(call: Call, out: Any = None, for_training: bool = False) -> Request:
     if call.kind != LAYER:
         return _matmul(call, out)
@@ -152,15 +169,15 @@ def backward(call: Call, out_gradient: Any, preactivations: Any, wanted: Sequenc
 
 def _matmul(call: Call, out: Any) -> Request:
     (tokens, top_k, experts, *_), given = call.routes, call.operands
-    weights = checks.weights("expert_weights", given.weights, experts, call.allow_large_weights)
+    weights, weight_scales = _stack(call, "expert_weights", given.weights, given.scales)
     (_, n, k), by_token = weights.shape, call.kind == TOKEN_ROWS
     reason = f"the routing's rows in mode {call.kind.upper()}, by in_features of `expert_weights`"
     due = tokens if by_token else tokens * top_k, k
-    x = checks.rows("input", given.input, weights.dtype, due, reason)
-    bias, scales = checks.bias("bias", given.bias, weights), None
+    x = checks.rows("input", given.input, _dtypes_for(weights), due, reason)
+    bias, scales = checks.bias("bias", given.bias, weights, x.dtype), None
     if given.route_weights is not None:
         scales = checks.route_weights(given.route_weights, x.dtype, tokens, top_k)
-    views = [view for view in (x, weights, bias, scales) if view]
+    views = [view for view in (x, weights, weight_scales, bias, scales) if view]
     result = checks.output(out, (tokens * top_k, n), views)
     operation = Matmul(
         top_k,
@@ -171,7 +188,8 @@ def _matmul(call: Call, out: Any) -> Request:
         by_token=by_token,
         weighted=scales is not None,
         transposed=checks.is_transposed(weights),
-        bias=_bias(bias),
+        bias=_unaligned(bias),
+        scales=_unaligned(weight_scales),
         route_weights_dtype=scales.dtype if scales else "float32",
     )
     return Request(operation, tokens, views + result, call.routes)
@@ -179,9 +197,10 @@ def _matmul(call: Call, out: Any) -> Request:
 
 def _layer(call: Call, out: Any, kind: type[Layer]) -> Request:
     (tokens, top_k, experts, *_), given, activation = call.routes, call.operands, call.activation
-    large = call.allow_large_weights
-    gate_up = checks.weights("gate_up_weights", given.weights, experts, large)
-    down = checks.weights("down_weights", given.down_weights, experts, large, (gate_up.dtype,))
+    gate_up, gate_up_scales = _stack(call, "gate_up_weights", given.weights, given.scales)
+    down, down_scales = _stack(
+        call, "down_weights", given.down_weights, given.down_scales, _dtypes_for(gate_up)
+    )
     (_, width, inner), (_, height, hidden) = down.shape, gate_up.shape
     if height != (2 * inner if activation.gated else inner):
         rows = "2 * inner" if activation.gated else "inner"
@@ -191,11 +210,12 @@ def _layer(call: Call, out: Any, kind: type[Layer]) -> Request:
             " Pass weights that are stored the other way round as weights.mT."
         )
     reason = "the routing's tokens, by in_features of `gate_up_weights`"
-    x = checks.rows("input", given.input, gate_up.dtype, (tokens, hidden), reason)
+    x = checks.rows("input", given.input, _dtypes_for(gate_up, down), (tokens, hidden), reason)
     scales = checks.route_weights(given.route_weights, x.dtype, tokens, top_k)
-    gate_up_bias = checks.bias("gate_up_bias", given.bias, gate_up)
-    down_bias = checks.bias("down_bias", given.down_bias, down)
-    views = [view for view in (x, gate_up, down, scales, gate_up_bias, down_bias) if view]
+    gate_up_bias = checks.bias("gate_up_bias", given.bias, gate_up, x.dtype)
+    down_bias = checks.bias("down_bias", given.down_bias, down, x.dtype)
+    stacks = gate_up, gate_up_scales, down, down_scales
+    views = [view for view in (x, *stacks, scales, gate_up_bias, down_bias) if view]
     result = checks.output(out, (tokens, width), views)
     checks.fits_i32("The element count of the routed rows", tokens * top_k * max(inner, width))
     operation = kind(
@@ -207,8 +227,8 @@ def _layer(call: Call, out: Any, kind: type[Layer]) -> Request:
         out=_result(result, width, x.dtype),
         gate_up_transposed=checks.is_transposed(gate_up),
         down_transposed=checks.is_transposed(down),
-        gate_up_bias=_bias(gate_up_bias),
-        down_bias=_bias(down_bias),
+        gate_up_bias=_unaligned(gate_up_bias),
+        down_bias=_unaligned(down_bias),
         route_weights_dtype=scales.dtype,
         function=activation.function,
         gated=activation.gated,
@@ -216,12 +236,27 @@ def _layer(call: Call, out: Any, kind: type[Layer]) -> Request:
         limit=None if activation.limit is None else float(activation.limit),
         alpha=float(activation.alpha),
         offset=float(activation.offset),
+        gate_up_scales=_unaligned(gate_up_scales),
+        down_scales=_unaligned(down_scales),
     )
     return Request(operation, tokens, views + result, call.routes)
 
 
-def _bias(view: View | None) -> Spec | None:
-    """No kernel depends on a bias's alignment."""
+def _stack(
+    call: Call, name: str, values: Any, scales: Any, dtypes: tuple[str, ...] = checks.HALF_FLOATS
+) -> tuple[View, View | None]:
+    dtypes = dtypes if scales is None else (FP8,)
+    view = checks.weights(name, values, call.routes.experts, call.allow_large_weights, dtypes)
+    return view, None if scales is None else checks.scales(f"{name}.scales", scales, view)
+
+
+def _dtypes_for(*stacks: View) -> tuple[str, ...]:
+    """Those that rows may have. FP8 weights take either."""
+    return tuple(stack.dtype for stack in stacks if stack.dtype != FP8)[:1] or checks.HALF_FLOATS
+
+
+def _unaligned(view: View | None) -> Spec | None:
+    """No kernel depends on the alignment of a bias or of scales."""
     return None if view is None else Spec(view.shape, view.dtype)
 
 

@@ -7,8 +7,8 @@ from ..arrays import ArraySpec, parse_stream
 from ..arrays.torch_tensors import is_traced
 from ..errors import ArgumentError
 from . import passes, requests
-from .plan import TABLES
 from .requests import Routes
+from .sorting import TABLES
 
 
 class MoeRouting:
@@ -33,7 +33,7 @@ class MoeRouting:
                 topk_ids, num_experts, stream
             )
             top_k, num_experts = operation.top_k, operation.experts
-            tables = [results[name] for name in TABLES]
+            tables = [results[name] for name in TABLES if name in results]
             is_captured = handle is not None and driver.is_capturing(handle)
             if not (is_captured and library.manages_capture(parse_stream(stream))):
                 self._home = handle

@@ -13,6 +13,7 @@ from .requests import Call, Operands
 
 
 def perform(call: Call, out: Tensor | None, stream: Any) -> Tensor:
+    torch_passes.refuse_fp8_gradients(call)
     if out is not None:
         requests.forward(call, out)
     with _made_current(stream, call.operands.input):

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from ..core.arguments import common_device
 from ..errors import ArgumentError
-from . import checks, dispatch, requests, torch_autograd
+from . import checks, dispatch, requests, torch_autograd, torch_passes
 from .activation import Activation, checked
+from .configs import FP8
 from .requests import LAYER, Call, Operands, Routes
 from .routing import MoeRouting, routes_of
 
@@ -100,9 +101,11 @@ def _layer(operands: Operands, ids: Any, activation: Activation, large: bool, gr
 def _checked_terms(operands: Operands, ids: Any, activation: Activation, large: bool) -> _Terms:
     call = Call(LAYER, operands, Routes(0, 0, 0, []), large, checked(activation))
     for name, value in (*zip(call.names, operands, strict=True), ("topk_ids", ids)):
-        if not (isinstance(value, Tensor) or (value is None and name.endswith("bias"))):
+        if not (isinstance(value, Tensor) or (value is None and name.endswith(("bias", "scales")))):
             raise ArgumentError(f"Argument `{name}` is a {type(value).__name__}. Pass a tensor.")
-    experts = checks.stack("gate_up_weights", operands.weights).shape[0]
+    torch_passes.refuse_fp8_gradients(call)
+    dtypes = checks.HALF_FLOATS if operands.scales is None else (FP8,)
+    experts = checks.stack("gate_up_weights", operands.weights, dtypes).shape[0]
     checks.count("len(gate_up_weights)", experts, checks.MOST_EXPERTS)
     route = requests.route(ids, experts)
     routes = Routes(route.tokens, route.operation.top_k, experts, [])

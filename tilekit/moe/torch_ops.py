@@ -13,16 +13,18 @@ from torch import Tensor
 
 from ..arrays import parse_stream
 from ..errors import ArgumentError
-from . import checks, configs, execution, passes, requests, torch_passes, torch_streams
+from . import checks, execution, passes, requests, torch_passes, torch_streams
 from .activation import Activation
-from .plan import TABLES
+from .configs import FULL_ROWS
 from .requests import LAYER, Call, Operands, Routes
+from .sorting import FEWEST_ROWS, TABLES
 
 _OPERANDS = len(Operands._fields)
 _TENSORS = _OPERANDS + len(TABLES)
 _CALL = (
     "Tensor? input, Tensor? weights, Tensor? bias, Tensor? route_weights, Tensor? down_weights,"
-    " Tensor? down_bias, Tensor slots, Tensor owners, Tensor positions, str kind, SymInt top_k,"
+    " Tensor? down_bias, Tensor? scales, Tensor? down_scales, Tensor slots, Tensor owners,"
+    " Tensor positions, Tensor? queue, str kind, SymInt top_k,"
     " SymInt experts, SymInt? home, bool allow_large_weights, str function, bool gated,"
     " bool interleaved, float? limit, float alpha, float offset"
 )
@@ -33,11 +35,15 @@ def _flatten(call: Call) -> tuple[Any, ...]:
     routes, own = call.routes, call.activation
     sizes = routes.top_k, routes.experts, routes.home, bool(call.allow_large_weights)
     activation = own.function, own.gated, own.interleaved, own.limit, own.alpha, own.offset
-    return *call.operands, *routes.tables, call.kind, *sizes, *activation
+    tables = (*routes.tables, None)[: len(TABLES)]
+    return *call.operands, *tables, call.kind, *sizes, *activation
 
 
 def _unflatten(flat: Any) -> Call:
-    operands, tables = Operands(*flat[:_OPERANDS]), list(flat[_OPERANDS:_TENSORS])
+    operands, tables = (
+        Operands(*flat[:_OPERANDS]),
+        [table for table in flat[_OPERANDS:_TENSORS] if table is not None],
+    )
     kind, top_k, experts, home, large, function, gated, interleaved, *numbers = flat[_TENSORS:]
     limit, alpha, offset = numbers
     activation = Activation(
@@ -74,6 +80,7 @@ def perform(call: Call, out: Any, stream: Any) -> Tensor:
     for_training = torch.is_grad_enabled() and any(
         operand is not None and operand.requires_grad for operand in call.operands
     )
+    torch_passes.refuse_fp8_gradients(call)
     checked = None if out is None else out.detach()
     result, _ = _with_stream("moe_forward", stream, *_flatten(call), checked, for_training)
     return result if out is None else out.copy_(result)
@@ -115,7 +122,9 @@ def _extent(tensor: Tensor | None, axis: int) -> int:
     return 1 if tensor is None or tensor.dim() <= axis else tensor.shape[axis]
 
 
-@_op("moe_route", "(Tensor ids, SymInt experts, SymInt? stream) -> (Tensor, Tensor, Tensor)")
+@_op(
+    "moe_route", "(Tensor ids, SymInt experts, SymInt? stream) -> (Tensor, Tensor, Tensor, Tensor)"
+)
 def _route(ids: Tensor, experts: int, stream: int | None) -> tuple[Tensor, ...]:
     request, tables = requests.route(ids, experts), _tables(ids, experts, stream)
     routes = Routes(request.tokens, request.operation.top_k, experts, list(tables))
@@ -128,8 +137,8 @@ def _route(ids: Tensor, experts: int, stream: int | None) -> tuple[Tensor, ...]:
 def _tables(ids: Tensor, experts: int, stream: int | None) -> tuple[Tensor, ...]:
     """Long enough for blocks of any height."""
     routes, buckets = ids.numel(), torch.sym_max(experts, 0) + 1
-    lowest, highest = configs.BLOCK_ROWS_RANGE
-    sizes = routes + buckets * highest, routes // lowest + buckets + 2, routes
+    blocks = routes // FEWEST_ROWS + buckets + 2
+    sizes = routes + buckets * FULL_ROWS, blocks, routes, blocks
     return tuple(ids.new_empty(size, dtype=torch.int32) for size in sizes)
 
 
@@ -188,7 +197,10 @@ def _forward(*args: Any) -> tuple[Tensor, Tensor]:
 
 @_forward.register_fake
 def _forward_shapes(*args: Any) -> tuple[Tensor, Tensor]:
-    given, routes = Operands(*args[:_OPERANDS]), args[_TENSORS - 1].shape[0]
+    given, routes = (
+        Operands(*args[:_OPERANDS]),
+        args[_OPERANDS + TABLES.index("positions")].shape[0],
+    )
     is_layer, (out, for_training, _) = args[_TENSORS] == LAYER, args[-3:]
     kept = routes, _extent(given.weights, 1)
     shape = (_extent(given.input, 0), _extent(given.down_weights, 1)) if is_layer else kept

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import CompilerError, RecompileError, TilekitError
+from ..errors import ArgumentError, CompilerError, RecompileError, TilekitError
 from . import passes
 from .requests import LAYER, Call, Operands
 
@@ -45,6 +45,21 @@ def backward(
                 gradient = gradient.mT
             gradients[position] = gradient if call.routes.tokens else gradient.zero_()
     return gradients
+
+
+def refuse_fp8_gradients(call: Call) -> None:
+    given, names = call.operands, Operands(*call.names)
+    stacks = (
+        (names.weights, given.weights, given.scales),
+        (names.down_weights, given.down_weights, given.down_scales),
+    )
+    for name, values, scales in stacks if torch.is_grad_enabled() else ():
+        for part, array in (("values", values), ("scales", scales)):
+            if scales is not None and isinstance(array, Tensor) and array.requires_grad:
+                raise ArgumentError(
+                    f"Argument `{name}.{part}` requires a gradient, and FP8 weights have none. Call"
+                    " requires_grad_(False) on it, use torch.no_grad(), or train bfloat16 weights."
+                )
 
 
 def refuse_second_order() -> None:

@@ -11,8 +11,9 @@ from ..core.arguments import common_device
 from ..core.keys import CacheKey
 from ..errors import ArgumentError
 from ..serving import warmup
-from . import checks, requests
+from . import checks, fp8, requests
 from .activation import SWIGLU, Activation, checked
+from .configs import FP8
 from .matmul import MoeInputMode, kind_of
 from .requests import LAYER, ROUTED_ROWS, Call, Operands, Request
 from .routing import MoeRouting, routes_of
@@ -32,7 +33,7 @@ def warmup_routed_grouped_matmul(
     backward: bool = False,
 ) -> list[CacheKey]:
     """Compiles what the same call to `routed_grouped_matmul` needs. Any array may be a spec."""
-    operands = Operands(input, expert_weights, bias, route_weights)
+    operands = fp8.operands(input, expert_weights, bias, route_weights)
     call = Call(kind_of(input_mode), operands, routes_of(routing), allow_large_weights, SWIGLU)
     wanted = [requests.forward(call, out)]
     if out is not None and is_recorded(call.operands):
@@ -54,6 +55,7 @@ def warmup_token_counts(
     activation: Activation = SWIGLU,
     bias: Any = None,
     down_bias: Any = None,
+    input_dtype: Any = None,
     ids_dtype: Any = "int32",
     route_weights_dtype: Any = "float32",
     allow_large_weights: bool = False,
@@ -64,10 +66,19 @@ def warmup_token_counts(
     `input_mode` and `weighted` (whether there are route weights) default to both. With
     `down_weights`, it warms `expert_layer` in place of the matmul, and `bias` is its
     `gate_up_bias`. `backward` adds every gradient. Weights and biases may be ArraySpecs.
+    `input_dtype` is the weights' unless given, and bfloat16 for FP8 weights.
     """
     tokens = checks.count("max_tokens", max_tokens, checks.I32_MAX)
     top_k = checks.count("top_k", top_k, checks.I32_MAX)
-    weights = checks.stack("expert_weights", expert_weights)
+    values, weight_scales = fp8.unpacked(expert_weights)
+    weights = checks.stack(
+        "expert_weights", values, checks.HALF_FLOATS if weight_scales is None else (FP8,)
+    )
+    if input_dtype is None:
+        stacks = [weights]
+        if down_weights is not None:
+            stacks.append(arrays.require("down_weights", fp8.unpacked(down_weights)[0]))
+        input_dtype = next((s.dtype for s in stacks if s.dtype in checks.HALF_FLOATS), "bfloat16")
     experts, _, k = weights.shape
     ids, scales = (ArraySpec((tokens, top_k), dtype) for dtype in (ids_dtype, route_weights_dtype))
     wanted, routes = [requests.route(ids, experts)], routes_of(MoeRouting(ids, experts))
@@ -80,8 +91,8 @@ def warmup_token_counts(
         kinds = map(kind_of, MoeInputMode if input_mode is None else [input_mode])
         variants = list(product(kinds, (False, True) if weighted is None else (weighted,)))
     for kind, scaled in variants:
-        x = ArraySpec((tokens * top_k if kind == ROUTED_ROWS else tokens, k), weights.dtype)
-        operands = Operands(
+        x = ArraySpec((tokens * top_k if kind == ROUTED_ROWS else tokens, k), input_dtype)
+        operands = fp8.operands(
             x, expert_weights, bias, scales if scaled else None, down_weights, down_bias
         )
         call = Call(kind, operands, routes, allow_large_weights, checked(activation))
@@ -114,17 +125,24 @@ def _backward_passes(call: Call) -> Iterator[Request]:
     """Between them, these launch the kernels of any choice of gradients."""
     (tokens, top_k, *_), given = call.routes, call.operands
     first = arrays.require("expert_weights", given.weights)
-    preactivations = gradient = ArraySpec((tokens * top_k, first.shape[1]), first.dtype)
+    dtype = arrays.require("input", given.input).dtype
+    preactivations = gradient = ArraySpec((tokens * top_k, first.shape[1]), dtype)
     if call.kind == LAYER:
         width = arrays.require("down_weights", given.down_weights).shape[1]
-        gradient = ArraySpec((tokens, width), first.dtype)
-    choices = {tuple(operand is not None for operand in given)}
-    for of_input, of_last_weights, of_scales in product((False, True), repeat=3):
-        flags = Operands(
-            of_input, False, False, of_scales and given.route_weights is not None, False, False
+        gradient = ArraySpec((tokens, width), dtype)
+    possible = Operands(*(operand is not None for operand in given))
+    possible = possible._replace(
+        weights=not possible.scales,
+        down_weights=possible.down_weights and not possible.down_scales,
+        scales=False,
+        down_scales=False,
+    )
+    choices, last = {possible}, "down_weights" if call.kind == LAYER else "weights"
+    for flags in product((False, True), repeat=3):
+        asked = dict(zip(("input", last, "route_weights"), flags, strict=True))
+        choices.add(
+            Operands(*(may and asked.get(name, False) for name, may in possible._asdict().items()))
         )
-        last = "down_weights" if call.kind == LAYER else "weights"
-        choices.add(flags._replace(**{last: of_last_weights}))
     for wanted in sorted(filter(any, choices)):
         yield requests.backward(call, gradient, preactivations, wanted)
 

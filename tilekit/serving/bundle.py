@@ -46,7 +46,9 @@ def migrate(path: PathLike, destination: PathLike, workers: int | None = None) -
 
 def _planned(entries: list[Entry], target: str) -> list[Specialization]:
     calls = [call for entry in entries if "operation" in entry for call in manifest.calls(entry)]
-    return list({s: 0 for call, tokens in calls for s in call.specializations(target, tokens)})
+    chosen = manifest.chosen(entries)
+    needed = (call.specializations(target, tokens, chosen) for call, tokens in calls)
+    return list({specialization: 0 for each in needed for specialization in each})
 
 
 def _export(

@@ -12,6 +12,10 @@ from typing import Any, ClassVar, NamedTuple
 from ..arrays import ArraySpec, View
 from ..core.arguments import ALIGNMENT
 from ..core.specialization import Specialization
+from ..tuning.choices import Choice
+from ..tuning.space import Question
+
+Choices = Iterable[tuple[Question, Choice]]
 
 
 class Spec(NamedTuple):
@@ -43,8 +47,10 @@ class Operation(ABC):
             Operation._named[cls.name] = cls
 
     @abstractmethod
-    def specializations(self, architecture: str | None, tokens: range) -> list[Specialization]:
-        """What the call needs at each of these token counts."""
+    def specializations(
+        self, architecture: str | None, tokens: range, chosen: Choices | None = None
+    ) -> list[Specialization]:
+        """What the call needs at these token counts. The choices default to this process's."""
 
 
 recorded: dict[Operation, set[range]] = {}

@@ -1,10 +1,13 @@
 """Turns the MoE kernel keys of version 1 files back into the calls that they served.
 
-A key holds neither the number of tokens nor that of experts, so each call gets a pair for which
-release 0.1 chose that key. The rules here are that release's, and never change.
+A key holds neither the number of tokens nor that of experts, and today's kernels depend on both in
+other ways. So it stands for many calls: for each of a spread of expert counts, all the token counts
+at which release 0.1 chose that key. The rules here are that release's, and never change.
 """
 
-from collections.abc import Callable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import product
 from types import SimpleNamespace
 from typing import Any
@@ -21,6 +24,8 @@ _CONSTANTS = {
 _TIERS = ((0, 8, 16), (8, 20, 32), (20, 48, 64), (48, 104, 128), (104, 148, 160), (148, 999, 128))
 """Routes per expert, above and up to, and the rows of a block there."""
 _CHUNK, _SMALL_CHUNK = 128, 32
+_EXPERTS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1023)
+Condition = Callable[[int, int], bool]
 Key = SimpleNamespace
 Row = dict[str, Any]
 
@@ -61,37 +66,39 @@ def operations(keys: list[Key]) -> list[Row]:
     ]
 
 
-def _sizes(top_k: int, rows: int, fits: Callable[[int, int], bool]) -> Iterator[tuple[int, int]]:
-    """The first (tokens, experts) with blocks of `rows` whose routes and experts fit, if any."""
-    for (above, up_to, height), experts in product(_TIERS, range(1, 1024)):
-        first, last = above * experts // top_k + 1, up_to * experts // top_k
-        for tokens in (first, min(last, _CHUNK // top_k), last) if height == rows else ():
-            if first <= tokens <= last and fits(tokens * top_k, experts):
-                yield tokens, experts
-                return
+def _sizes(
+    top_k: int, rows: int, counts: Iterable[int], *conditions: Condition
+) -> Iterator[tuple[range, int]]:
+    """(tokens, experts) with blocks of `rows`. As the routes grow, a condition changes once."""
+    for (above, up_to, height), experts in product(_TIERS, counts):
+        tokens = range(above * experts // top_k + 1, up_to * experts // top_k + 1)
+        for condition in conditions:
+            tokens = _where(lambda n: condition(n * top_k, experts), tokens)  # noqa: B023
+        if tokens and height == rows:
+            yield tokens, experts
 
 
-def _suits(gemm: Key, routes: int, experts: int) -> set[bool]:
-    """Hopper had deeper tiles for few blocks. Whether these are few, if the key allows that."""
-    if gemm.BM != 16 or gemm.K < 2048 or gemm.K % 8:
-        return {False, True}
+def _where(holds: Callable[[int], bool], span: range) -> range:
+    if span and holds(span[0]):
+        return span[: bisect_left(span, True, key=lambda n: not holds(n))]
+    return span[bisect_left(span, True, key=holds) :]
+
+
+def _suits(gemm: Key, routes: int, experts: int) -> bool:
+    """Hopper had deeper tiles for few blocks. Only its tiles were swapped."""
+    if gemm.BM != 16 or gemm.K < 2048 or gemm.K % 8 or not gemm.SWAP:
+        return True
     blocks = (routes + min(routes, experts + 1) * 15) // 16
-    few = blocks * gemm.N * (1 + gemm.GATED) <= 64 * 132
-    # Only Hopper's tiles were swapped. A key for another GPU stands for both kinds of call.
-    return {few} if not gemm.SWAP else {False, True} if few == (gemm.BK == 256) else set()
+    return (blocks * gemm.N * (1 + gemm.GATED) <= 64 * 132) == (gemm.BK == 256)
 
 
-def _gemm_sizes(top_k: int, *gemms: Key) -> set[tuple[int, int]]:
-    def sizes(kinds: tuple[bool, ...]) -> Iterator[tuple[int, int]]:
-        pairs = list(zip(gemms, kinds, strict=True))
-        return _sizes(top_k, gemms[0].BM, lambda *s: all(k in _suits(g, *s) for g, k in pairs))
-
-    return {size for kinds in product((False, True), repeat=len(gemms)) for size in sizes(kinds)}
+def _gemm_sizes(top_k: int, *gemms: Key) -> Iterator[tuple[range, int]]:
+    return _sizes(top_k, gemms[0].BM, _EXPERTS, *(partial(_suits, gemm) for gemm in gemms))
 
 
-def _row(name: str, top_k: int, tokens: int, experts: int, **arguments: Any) -> Row:
+def _row(name: str, top_k: int, tokens: range, experts: int, **arguments: Any) -> Row:
     arguments = {"top_k": top_k, "experts": experts, **arguments}
-    return {"operation": name, "arguments": arguments, "tokens": [[tokens, tokens]]}
+    return {"operation": name, "arguments": arguments, "tokens": [[tokens[0], tokens[-1]]]}
 
 
 def _spec(key: Key, name: str, *shape: int | None) -> Row:
@@ -99,14 +106,18 @@ def _spec(key: Key, name: str, *shape: int | None) -> Row:
 
 
 def _route(key: Key) -> Iterator[Row]:
-    def fits(routes: int, experts: int) -> bool:
+    def has_the_kernel(routes: int, experts: int) -> bool:
+        return (routes > _CHUNK) == (key.kernel == "place_routes")
+
+    def has_the_size(routes: int, experts: int) -> bool:
         if key.kernel == "place_routes":
-            return routes > _CHUNK and max(16, 1 << experts.bit_length()) == key.BUCKETS
-        return routes <= _CHUNK and (routes <= _SMALL_CHUNK) == (key.SIZE == _SMALL_CHUNK)
+            return max(16, 1 << experts.bit_length()) == key.BUCKETS
+        return (routes <= _SMALL_CHUNK) == (key.SIZE == _SMALL_CHUNK)
 
     # With one choice, the ids' rows have a stride of 1, which is a key of its own.
     top_k = 1 if key.has_one_choice else 2
-    for size in _sizes(top_k, key.ROWS, fits):
+    counts = sorted({*_EXPERTS, *(count - 1 for count in _EXPERTS[1:-1])})
+    for size in _sizes(top_k, key.ROWS, counts, has_the_kernel, has_the_size):
         yield _row("moe.route", top_k, *size, ids_dtype=key.ids_dtype)
 
 

@@ -45,5 +45,13 @@ def store_rows(
     array.get_raw_memory().store_offset(offsets, values.astype(array.dtype), mask=mask)
 
 
-def load_floats(array: ct.Array, offsets: ct.Tile, mask: ct.Tile) -> ct.Tile:
+def load_floats(array: ct.Array, offsets: ct.Tile, mask: ct.Tile | None) -> ct.Tile:
     return array.get_raw_memory().load_offset(offsets, mask=mask).astype(ct.float32)
+
+
+def in_eights(offsets: ct.Tile) -> ct.Tile:
+    """The same offsets, which the compiler then takes for multiples of 8 and not of 16.
+
+    A thread so has 8 FP8 elements, as it has 8 of a 16-bit tile, and none goes to another thread.
+    """
+    return offsets + (ct.bid(0) >> 31) * 8

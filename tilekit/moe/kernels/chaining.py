@@ -1,6 +1,7 @@
 """Lets each MoE kernel be launched while the one before it still runs, on Hopper and newer.
 
-That hides the launch latency, which is much of a decoding step's time.
+That hides the launch latency, which is much of a decoding step's time. A kernel lets the next one
+start only after its own wait, so all but the last kernel before that one have ended by then.
 """
 
 import cuda.tile as ct
@@ -8,9 +9,14 @@ import cuda.tile as ct
 from ...compiler import frontend
 
 
-def follow_previous() -> None:
-    """The first statement of every kernel that is launched early."""
+def wait_for_previous() -> None:
     # Code from an older compiler is never launched early.
     if ct.static_eval(frontend.has_dependent_launch(frontend.exporting.get())):
         ct.grid_dependency_control_wait()
+
+
+def follow_previous() -> None:
+    """A kernel that is launched early does this before it touches what the last one may write."""
+    wait_for_previous()
+    if ct.static_eval(frontend.has_dependent_launch(frontend.exporting.get())):
         ct.grid_dependency_control_launch_dependents()

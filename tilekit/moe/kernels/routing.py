@@ -4,6 +4,8 @@
     owners[b]      the expert of block b; `experts` for inactive routes; -1 if the block is unused.
                    One more entry holds the number of blocks in use
     positions[r]   the slot of route r
+    queue          the numbers of plain and of tall blocks, then the plain ones, and from the end
+                   the tall ones. A block is tall if its expert ends a few slots into the next
 
 A route's rank is the number of earlier routes of its chunk in its bucket.
 No step uses atomics, so the order never varies.
@@ -12,11 +14,13 @@ No step uses atomics, so the order never varies.
 import cuda.tile as ct
 
 from ...kernel import tile_kernel
-from .addressing import Int
+from ..configs import TALL_ROWS
+from .addressing import ZERO, Int
 from .chaining import follow_previous
 
-CHUNK, SMALL_CHUNK = 128, 32
+CHUNK = 128
 SCAN_ROWS, SCAN_COLUMNS = 256, 8
+_TALL_SHARE = 5
 _FILL = 1024
 _VARYING = ("ids", "slots", "owners", "positions", "routes", "experts")
 
@@ -86,7 +90,7 @@ def route_one_chunk(
     ct.scatter(owners, owners.shape[0] - 1, ct.sum(opens_block.astype(ct.int32)))
 
 
-@tile_kernel(do_not_specialize=_VARYING)
+@tile_kernel(do_not_specialize=_VARYING, num_worker_warps=8)
 def count_routes(
     ids: ct.Array,
     slots: ct.Array,
@@ -124,7 +128,21 @@ def scan_counts(counts: ct.Array) -> None:
         total += ct.sum(own, axis=0, keepdims=True)
 
 
-@tile_kernel(do_not_specialize=_VARYING)
+def _enqueue(queue: ct.Array, totals: ct.Tile, first: ct.Tile, blocks: ct.Tile, ROWS: int) -> None:
+    """Chunk `c` lists each bucket's block `c`. No bucket has more blocks than there are chunks."""
+    chunk = ct.bid(0)
+    tall = ((blocks > 1) & (totals - (blocks - 2) * ROWS <= TALL_ROWS)).astype(ct.int32)
+    # A few tall blocks save less than it costs to read their weights with nothing else to do.
+    tall = ct.where(ct.sum(tall) * _TALL_SHARE >= ct.sum(blocks), tall, 0)
+    tall_before, plain = ct.cumsum(tall, 1) - tall, blocks - 2 * tall
+    ct.scatter(queue, 2 + first - 2 * tall_before + chunk, first + chunk, mask=chunk < plain)
+    if chunk == 0:
+        ct.scatter(queue, queue.shape[0] - 1 - tall_before, first + plain, mask=tall == 1)
+        ct.scatter(queue, 0, ct.sum(plain))
+        ct.scatter(queue, 1, ct.sum(tall))
+
+
+@tile_kernel(do_not_specialize=(*_VARYING, "queue"))
 def place_routes(
     ids: ct.Array,
     slots: ct.Array,
@@ -134,17 +152,31 @@ def place_routes(
     routes: int,
     experts: int,
     BUCKETS: Int,
+    first_slots: ct.Array,
+    queue: ct.Array | None,
     ROWS: Int,
+    UNSCANNED: Int,
 ) -> None:
-    follow_previous()
+    """Unless `UNSCANNED` is 0, it adds the counts up itself, for at most so many chunks."""
     route, bucket = _buckets(ids, routes, experts, CHUNK)
+    follow_previous()  # which leaves `ids` alone
     chunk, rank = ct.bid(0), ct.gather(positions, route)
-    totals = ct.load(counts, (counts.shape[0] - 1, 0), (1, BUCKETS), allow_tma=False)
-    earlier = ct.load(counts, (chunk, 0), (1, BUCKETS), allow_tma=False)
+    if UNSCANNED:
+        every = ct.load(counts, (0, 0), (UNSCANNED, BUCKETS), padding_mode=ZERO, allow_tma=False)
+        is_earlier = ct.arange(UNSCANNED, dtype=ct.int32)[:, None] < chunk
+        # One reduction gives both: earlier chunks' routes in the high half, and all in the low one.
+        both = ct.sum(every * ct.where(is_earlier, 1 + (1 << 16), 1), axis=0, keepdims=True)
+        totals, earlier = both & 0xFFFF, both >> 16
+    else:
+        totals = ct.load(counts, (counts.shape[0] - 1, 0), (1, BUCKETS), allow_tma=False)
+        earlier = ct.load(counts, (chunk, 0), (1, BUCKETS), allow_tma=False)
     blocks = ct.cdiv(totals, ROWS)
-    # A tile cannot be indexed by a tile, so the first slots go through this chunk's own row.
-    first_slots = (ct.cumsum(blocks, 1) - blocks) * ROWS + earlier
-    ct.store(counts, (chunk, 0), first_slots, allow_tma=False)
-    _place(slots, owners, positions, route, bucket, ct.gather(counts, (chunk, bucket)) + rank, ROWS)
+    first = ct.cumsum(blocks, 1) - blocks
+    # A tile cannot be indexed by a tile, so the first slots go through memory.
+    ct.store(first_slots, (chunk, 0), first * ROWS + earlier, allow_tma=False)
+    slot = ct.gather(first_slots, (chunk, bucket)) + rank
+    _place(slots, owners, positions, route, bucket, slot, ROWS)
     if chunk == 0:
         ct.scatter(owners, owners.shape[0] - 1, ct.sum(blocks))
+    if queue is not None:
+        _enqueue(queue, totals, first, blocks, ROWS)

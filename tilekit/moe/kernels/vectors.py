@@ -1,0 +1,142 @@
+"""A layer for the few routes of a decoding step, as two launches of matrix-vector products.
+
+Tensor cores would multiply padding, in too few blocks to keep memory busy. Here a block has only
+a few rows of weights, and its threads split K between them. The second launch adds a token's
+routes up as well.
+"""
+
+from typing import Any
+
+import cuda.tile as ct
+
+from ...kernel import tile_kernel
+from ..configs import GROUP, VectorConfig, power_of_two
+from .activations import activate
+from .addressing import in_eights, indices, load_floats
+from .chaining import follow_previous
+from .weights import load_scales
+
+_MOST_UNROLLED = 12
+_VARYING = ("scales", "bias", "owners", "positions")
+
+
+def _expert_of(route: Any, owners: ct.Array, positions: ct.Array, config: VectorConfig) -> Any:
+    slot = ct.gather(positions, route, check_bounds=False)
+    return ct.gather(owners, slot // config.block_rows, check_bounds=False)
+
+
+def _products(
+    x: ct.Array,
+    x_rows: Any,
+    weights: ct.Array,
+    scales: ct.Array | None,
+    bias: ct.Array | None,
+    expert: Any,
+    first_row: ct.Tile,
+    row: ct.Tile,
+    live: ct.Tile,
+    config: VectorConfig,
+) -> ct.Tile:
+    """For each lane, a row of `x` times a row of an expert. It has the scales of `first_row`."""
+    K, DEPTH, LANES, scaling = config.k, config.depth, row.shape[0], config.scaling
+    start = (expert.astype(ct.int64) * weights.shape[1] + row) * K
+    if scaling is not None:
+        start = in_eights(start)
+
+    def add_step(total: ct.Tile, k: int, is_whole: bool) -> ct.Tile:
+        column = indices(k * DEPTH, DEPTH)[None, :]
+        w = load_floats(
+            weights,
+            start[:, None] + column,
+            live[:, None] if is_whole else live[:, None] & (column < K),
+        )
+        own = load_floats(x, x_rows * K + column, None if is_whole else column < K)
+        if scaling is not None and scaling.column_stride != 0:
+            group = indices(k * DEPTH // GROUP, DEPTH // GROUP)[None, :]
+            mask = live[:, None] if is_whole else live[:, None] & (group * GROUP < K)
+            owner = ct.broadcast_to(expert, (LANES,))[:, None]
+            scale = load_scales(scales, scaling, owner, first_row[:, None], group, mask)
+            scale = ct.broadcast_to(scale[:, :, None], (LANES, DEPTH // GROUP, GROUP))
+            own = own * scale.reshape((LANES, DEPTH))
+        return total + w * own
+
+    total = ct.zeros((LANES, DEPTH), ct.float32)
+    if K // DEPTH <= _MOST_UNROLLED:
+        for k in ct.static_iter(range(K // DEPTH)):
+            total = add_step(total, k, True)
+    else:
+        for k in range(K // DEPTH):
+            total = add_step(total, k, True)
+    if K % DEPTH != 0:
+        total = add_step(total, K // DEPTH, False)
+    result = ct.sum(total, axis=1)
+    if scaling is not None and scaling.column_stride == 0:
+        result *= load_scales(scales, scaling, ct.broadcast_to(expert, (LANES,)), row, 0, live)
+    if bias is not None:
+        result += load_floats(bias, expert * weights.shape[1] + row, live)
+    return ct.where(live, result, 0.0)
+
+
+@tile_kernel(do_not_specialize=_VARYING, num_worker_warps=4)
+def project_and_activate(
+    x: ct.Array,
+    weights: ct.Array,
+    scales: ct.Array | None,
+    bias: ct.Array | None,
+    owners: ct.Array,
+    positions: ct.Array,
+    out: ct.Array,
+    preactivations: ct.Array | None,
+    config: ct.Constant[VectorConfig],
+) -> None:
+    """Both outputs have a row for each route."""
+    follow_previous()
+    N, ROWS, activation = config.n, config.rows, config.activation
+    HALVES = 2 if activation.gated else 1
+    # Routes vary fastest, so those of one expert share its weights in L2.
+    route, first = ct.bid(0) % positions.shape[0], ct.bid(0) // positions.shape[0] * ROWS
+    expert, lane = _expert_of(route, owners, positions, config), indices(0, HALVES * ROWS)
+    half, column = lane // ROWS, first + lane % ROWS
+    if activation.interleaved:
+        first_row, row = first * 2 + half, column * 2 + half
+    else:
+        first_row, row = first + half * N, column + half * N
+    live = ct.broadcast_to(expert < weights.shape[0], lane.shape)
+    token = route // config.top_k
+    result = _products(x, token, weights, scales, bias, expert, first_row, row, live, config)
+    if preactivations is not None:
+        at = (route * HALVES + half) * N + column
+        preactivations.get_raw_memory().store_offset(at, result.astype(out.dtype))
+    halves = tuple(ct.extract(result, (h,), (ROWS,)) for h in ct.static_iter(range(HALVES)))
+    activated = activate(halves, activation).astype(out.dtype)
+    out.get_raw_memory().store_offset(route * N + indices(first, ROWS), activated)
+
+
+@tile_kernel(do_not_specialize=(*_VARYING, "route_weights", "out"), num_worker_warps=4)
+def project_and_sum(
+    x: ct.Array,
+    weights: ct.Array,
+    scales: ct.Array | None,
+    bias: ct.Array | None,
+    owners: ct.Array,
+    positions: ct.Array,
+    route_weights: ct.Array,
+    out: ct.Array,
+    config: ct.Constant[VectorConfig],
+) -> None:
+    """`x` has a row for each route, and `out` one for each token."""
+    N, ROWS, TOP_K = config.n, config.rows, config.top_k
+    CHOICES = ct.static_eval(power_of_two(TOP_K))
+    token, first = ct.bid(0) % out.shape[0], ct.bid(0) // out.shape[0] * ROWS
+    lane = indices(0, CHOICES * ROWS)
+    route, row = token * TOP_K + min(lane // ROWS, TOP_K - 1), first + lane % ROWS
+    expert = _expert_of(route, owners, positions, config)
+    live = (expert < weights.shape[0]) & (lane < TOP_K * ROWS) & (row < N)
+    weight = load_floats(route_weights, route, live)
+    follow_previous()  # which writes only `x`
+    first_row = ct.broadcast_to(first, lane.shape)
+    rows = _products(x, route[:, None], weights, scales, bias, expert, first_row, row, live, config)
+    rows = rows.astype(out.dtype).astype(ct.float32)
+    total = ct.sum((rows * weight).reshape((CHOICES, ROWS)), axis=0).astype(out.dtype)
+    column = indices(first, ROWS)
+    out.get_raw_memory().store_offset(token * N + column, total, mask=column < N)
