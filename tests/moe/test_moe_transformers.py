@@ -10,11 +10,13 @@ import torch
 import transformers
 from moe_problems import DEVICES, error
 from transformers.activations import ACT2FN
+from transformers.integrations import finegrained_fp8
+from transformers.integrations.moe import use_experts_implementation
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 import tilekit
-from tilekit.moe import Activation, checks, execution, register_transformers
+from tilekit.moe import Activation, checks, execution, register_transformers, repeats
 from tilekit.moe.transformers_activations import recognise
 
 on_both = pytest.mark.parametrize("device", DEVICES)
@@ -142,6 +144,7 @@ def test_sentinel_ids_are_inactive_and_the_weights_are_not_copied(device, monkey
         return arrays
 
     monkeypatch.setattr(execution, "run", watched)
+    monkeypatch.setattr(repeats, "_known", {})
     ours = solve(module, "tilekit", x, ids.masked_fill(is_remote, EXPERTS), weights)
     assert seen == {module.gate_up_proj.data_ptr(), module.down_proj.data_ptr()}
     assert not ours[2][is_remote].any()
@@ -182,6 +185,62 @@ def test_a_compiled_module_follows_changes_of_its_activation(device, kind):
         ours = solve(module, "tilekit", *arguments, call=call)
         assert all(map(torch.equal, ours, solve(module, "tilekit", *arguments)))
         module.limit, module.act_fn = 2.0, ACT2FN["gelu"]
+
+
+def fp8_and_dequantised(device, block_size, **changes):
+    """transformers' FP8 experts, and Mixtral's with the same weights and the same gate."""
+    sizes = {"hidden_size": 256, "intermediate_size": 128, "moe_intermediate_size": 128}
+    changes = (
+        sizes | {"swiglu_alpha": None, "swiglu_limit": None, "hidden_activation": "silu"} | changes
+    )
+    plain = make(MixtralExperts, device, **changes)
+    interface = finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS
+    kind = use_experts_implementation(finegrained_fp8.FP8Experts, experts_interface=interface)
+    module = kind(copy.copy(plain.config), block_size).to(device).eval()
+    module.config._experts_implementation, plain.config._experts_implementation = (
+        "tilekit",
+        "batched_mm",
+    )
+    plain._apply_gate = module._apply_gate
+    for name, weights in plain.named_parameters():
+        scales = getattr(module, f"{name}_scale_inv").data.uniform_(0.02, 0.1)
+        values = getattr(module, name).data.copy_(weights.data)
+        for axis in (1, 2):
+            scales = scales.repeat_interleave(values.shape[axis] // scales.shape[axis], axis)
+        weights.data.copy_(values.float() * scales)
+    return module, plain
+
+
+@on_both
+@pytest.mark.parametrize(
+    ("block_size", "changes", "is_fused"),
+    [
+        ((128, 128), {}, True),
+        (None, {"swiglu_limit": 0.5}, True),
+        ((128, 128), {"swiglu_limit": 0.5, "swiglu_alpha": 1.702}, True),
+        ((128, 128), {"hidden_activation": "gelu"}, False),
+    ],
+)
+def test_fp8_experts(device, block_size, changes, is_fused):
+    module, plain = fp8_and_dequantised(device, block_size, **changes)
+    (_, ids, weights), x = inputs(device), torch.randn(13, 256).to(device, torch.bfloat16)
+    assert bool(recognise(module)) == is_fused
+    out = module(x, ids, weights)
+    assert 0 < error(out, plain(x, ids, weights)) < 2 * 2**-5
+    torch._dynamo.reset()
+    with torch.no_grad():
+        compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+        assert torch.equal(compiled(x, ids, weights), out)
+    with pytest.raises(tilekit.TilekitError, match="requires a gradient"):
+        module.train()(x, ids, weights)
+
+
+def test_other_fp8_blocks_run_in_transformers_with_a_warning(monkeypatch):
+    module, _ = fp8_and_dequantised("cpu", (64, 64))
+    own = "tilekit.moe.transformers_experts.fp8_grouped_mm_experts_forward"
+    monkeypatch.setattr(own, lambda *args: "theirs")  # it would download its kernels
+    with pytest.warns(RuntimeWarning, match=r"blocks of \(64, 64\)"):
+        assert module(*inputs()) == "theirs"
 
 
 MODELS = {

@@ -2,20 +2,22 @@
 
 from typing import Any
 
+from . import fp8
 from .activation import SWIGLU, Activation
-from .requests import Operands
 
 
 def register_transformers() -> None:
     """Makes `experts_implementation="tilekit"` available to every transformers model."""
     try:
+        from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
         from transformers.integrations.moe import ExpertsInterface
     except ImportError as error:
         error.add_note("tilekit needs transformers 5.17: pip install 'transformers>=5.17'.")
         raise
-    from .transformers_experts import experts_forward
+    from .transformers_experts import experts_forward, fp8_experts_forward
 
     ExpertsInterface.register("tilekit", experts_forward)
+    FP8ExpertsInterface.register("tilekit", fp8_experts_forward)
 
 
 def expert_parallel_layer(
@@ -38,7 +40,7 @@ def expert_parallel_layer(
     """
     from . import torch_distributed
 
-    operands = Operands(
+    operands = fp8.operands(
         input, gate_up_weights, gate_up_bias, route_weights, down_weights, down_bias
     )
     return torch_distributed.layer(operands, topk_ids, activation, allow_large_weights, group)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .activation import Activation, is_finite
+from .activation import SWIGLU, Activation, is_finite
 
 
 class _Gate(NamedTuple):
@@ -26,15 +26,21 @@ class _Gate(NamedTuple):
     interleaved: bool = False
 
 
+_PLAIN, _CLAMPED = _Gate(uses_act_fn=True), _Gate(uses_act_fn=True, limit="limit")
+_SHIFTED = _Gate(limit="swiglu_limit", alpha="swiglu_alpha", offset=1.0)
 _GATES = {
-    "_default_apply_gate": _Gate(uses_act_fn=True),
-    "DeepseekV4Experts._apply_gate": _Gate(uses_act_fn=True, limit="limit"),
-    "Glm5NextTextExperts._apply_gate": _Gate(limit="swiglu_limit"),
-    "HYV4Experts._apply_gate": _Gate(limit="swiglu_limit"),
-    "GptOssExperts._apply_gate": _Gate(limit="limit", alpha="alpha", offset=1.0, interleaved=True),
-    "OpenAIPrivacyFilterExperts._apply_gate": _Gate(limit="limit", alpha="alpha", offset=1.0),
-    "MiniMaxM3VLExperts._apply_gate": _Gate(limit="swiglu_limit", alpha="swiglu_alpha", offset=1.0),
+    "_default_apply_gate": (_PLAIN,),
+    "DeepseekV4Experts._apply_gate": (_CLAMPED,),
+    "FP8Experts._apply_gate": (_SHIFTED, _CLAMPED, _PLAIN),
+    "Glm5NextTextExperts._apply_gate": (_Gate(limit="swiglu_limit"),),
+    "HYV4Experts._apply_gate": (_Gate(limit="swiglu_limit"),),
+    "GptOssExperts._apply_gate": (
+        _Gate(limit="limit", alpha="alpha", offset=1.0, interleaved=True),
+    ),
+    "OpenAIPrivacyFilterExperts._apply_gate": (_Gate(limit="limit", alpha="alpha", offset=1.0),),
+    "MiniMaxM3VLExperts._apply_gate": (_SHIFTED,),
 }
+"""Of several forms, a module has the first whose alpha, or else limit, is not None."""
 _FUNCTIONS = {
     "SiLU.forward": "silu",
     "SiLUActivation.forward": "silu",
@@ -51,10 +57,18 @@ def recognise(module: Any) -> Activation | None:
     if not module.has_gate:
         function = _function_of(module.act_fn)
         return Activation(function, gated=False) if function else None
-    if "_apply_gate" in module.__dict__ or not (found := _known_gate(type(module)._apply_gate)):
-        return None
-    gate = _Gate(*found)
+    forms = () if "_apply_gate" in module.__dict__ else _known_gate(type(module)._apply_gate)
+    for form in forms:
+        gate = _Gate(*form)
+        if (name := gate.alpha or gate.limit) is None or getattr(module, name) is not None:
+            return _with_numbers(gate, module)
+    return None
+
+
+def _with_numbers(gate: _Gate, module: Any) -> Activation | None:
     function = _function_of(module.act_fn) if gate.uses_act_fn else "silu"
+    if function == "silu" and gate == _PLAIN:
+        return SWIGLU
     limit = getattr(module, gate.limit) if gate.limit else None
     alpha = getattr(module, gate.alpha) if gate.alpha else 1.0
     if not (function and is_finite(alpha)) or (gate.limit and not (is_finite(limit) and limit > 0)):  # type: ignore[operator]
@@ -85,7 +99,7 @@ def _function_of(act_fn: Any) -> str | None:
 
 @torch.compiler.assume_constant_result
 def _known_gate(apply_gate: Callable[..., Tensor]) -> tuple[Any, ...]:
-    return tuple(_tried_gate(apply_gate) or ())
+    return tuple(map(tuple, _tried_gate(apply_gate)))
 
 
 @torch.compiler.assume_constant_result
@@ -94,17 +108,21 @@ def _known_function(kind: type, forward: Callable[..., Tensor]) -> str | None:
 
 
 @cache
-def _tried_gate(apply_gate: Callable[..., Tensor]) -> _Gate | None:
-    if (gate := _GATES.get(_origin(apply_gate))) is None:
-        return None
-    numbers = {gate.limit: _TRIAL_LIMIT, gate.alpha: _TRIAL_ALPHA}
+def _tried_gate(apply_gate: Callable[..., Tensor]) -> tuple[_Gate, ...]:
+    forms = _GATES.get(_origin(apply_gate), ())
+    return forms if all(_has_form(apply_gate, gate, forms) for gate in forms) else ()
+
+
+def _has_form(apply_gate: Callable[..., Tensor], gate: _Gate, forms: tuple[_Gate, ...]) -> bool:
+    numbers: dict[str | None, float | None] = {n: None for f in forms for n in (f.limit, f.alpha)}
+    numbers |= {gate.limit: _TRIAL_LIMIT, gate.alpha: _TRIAL_ALPHA}
     stand_in = SimpleNamespace(**{name: value for name, value in numbers.items() if name})
     function = "relu2" if gate.uses_act_fn else "silu"
     if gate.uses_act_fn:
         stand_in.act_fn = lambda x: _formula(x, Activation(function, gated=False))
     limit, alpha = _TRIAL_LIMIT if gate.limit else None, _TRIAL_ALPHA if gate.alpha else 1.0
     due = _activation(gate, function, limit, alpha)
-    return gate if _computes(lambda x: apply_gate(stand_in, x), due) else None
+    return _computes(lambda x: apply_gate(stand_in, x), due)
 
 
 @cache
