@@ -17,7 +17,7 @@ from ..emulation.patches import Patches
 from ..errors import ArgumentError, TilekitError
 from ..serving import bundle, warmup
 from ..support.version import VERSION
-from . import doctor, run
+from . import doctor, run, tune_moe
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -48,6 +48,10 @@ def _parser() -> argparse.ArgumentParser:
     pack.add_argument("manifest", type=Path)
     pack.add_argument("-o", "--output", type=Path, required=True)
     pack.add_argument("--target", action="append", required=True, help="repeatable", **target)
+
+    tune = commands.add_parser("tune-moe", help="tune the expert layer for a model on this GPU")
+    tune_moe.add_options(tune)
+    tune.add_argument("--dir", type=Path, **directory)
 
     migrate = commands.add_parser("migrate", help="bring an older manifest or bundle up to date")
     migrate.add_argument("file", type=Path)
@@ -127,6 +131,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "warm": _warm,
         "bundle": _bundle,
         "migrate": _migrate,
+        "tune-moe": tune_moe.run,
     }[options.command]
     with Patches() as patches:
         # A manifest names modules of the project that the user is in.

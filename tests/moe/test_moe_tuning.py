@@ -1,0 +1,131 @@
+import json
+
+import numpy as np
+import pytest
+
+import moe_oracle as oracle
+import tilekit
+from moe_oracle import normal
+from tilekit import TilekitError
+from tilekit.cli import main
+from tilekit.moe import MoeInputMode, MoeRouting, routed_grouped_matmul, tuned
+from tilekit.moe.configs import Tiles
+from tilekit.moe.kernels.gemm import grouped_gemm
+
+KEY = "40 x 72, every blocks of 16, gathered, scattered"
+SIZES = "--experts", "4", "--top-k", "2", "--hidden", "128", "--inner", "128"
+CALL = """
+    import numpy as np, tilekit
+    from ml_dtypes import bfloat16
+    from tilekit.moe import *
+    def call():
+        x, weights = np.ones((3, 72), bfloat16), np.ones((4, 40, 72), bfloat16)
+        routing = MoeRouting(np.zeros((3, 2), np.int32), 4)
+        assert (routed_grouped_matmul(x, weights, routing, MoeInputMode.TOKEN_ROWS) == 72).all()
+"""
+
+
+def columns_used(target="sm_90"):
+    rng = np.random.default_rng(0)
+    x, weights, ids = normal(rng, 3, 72), normal(rng, 4, 40, 72), rng.integers(0, 4, (3, 2))
+    arguments = x, weights, MoeRouting(ids, 4), MoeInputMode.TOKEN_ROWS
+    with tilekit.backend("reference", target=target):
+        result = routed_grouped_matmul(*arguments)
+        (key,) = tilekit.moe.warmup_routed_grouped_matmul(*arguments)
+    oracle.assert_rounds_to(result, oracle.matmul(x.repeat(2, 0), weights, ids))
+    assert key in grouped_gemm.specializations
+    return key.constants["tiles.columns"]
+
+
+def test_a_choice_serves_its_architecture_from_the_cache_or_a_file(tmp_path):
+    assert columns_used() == 64
+    tilekit.jit_cache.enable(tmp_path / "cache")
+    tuned.keep(KEY, Tiles(32, 32, 1), "some GPU", "sm_120")
+    assert (columns_used("sm_120"), columns_used()) == (32, 64)
+    tilekit.save_choices(tmp_path / "choices.json")
+    for bring_back in (
+        lambda: tilekit.jit_cache.enable(tmp_path / "cache"),
+        lambda: tilekit.load_choices(tmp_path / "choices.json"),
+    ):
+        tilekit.jit_cache.disable(), tuned.choices._known.clear()
+        tuned.choices.generation[0] += 1
+        assert columns_used("sm_120") == 64
+        bring_back()
+        assert columns_used("sm_120") == 32
+
+
+def test_a_gpu_prefers_its_own_choice():
+    for gpu, columns in (("a", 16), ("b", 32)):
+        tuned.keep(KEY, Tiles(columns, 32, 1), gpu, "sm_120")
+    tables = (dict(tuned.table(tuned.known(), "sm_120", gpu)) for gpu in "abc")
+    assert [table[KEY].columns for table in tables] == [16, 32, 32]
+
+
+def test_damaged_tiles_are_named(tmp_path):
+    tuned.keep(KEY, Tiles(32, 32, 1), "some GPU", "sm_90")
+    tilekit.save_choices(path := tmp_path / "choices.json")
+    path.write_text(path.read_text().replace("columns", "colours"))
+    tilekit.load_choices(path)
+    with pytest.raises(TilekitError, match="damaged.*tune-moe"):
+        columns_used()
+
+
+def test_a_bundle_holds_the_tiles_of_its_manifest(python):
+    make = f"""
+        from tilekit.moe import configs, tuned
+        tuned.keep({KEY!r}, configs.Tiles(32, 32, 1), "some GPU", "sm_90")
+        call(), tilekit.save_manifest("m.json")
+    """
+    serve = """
+        print([key.constants.get("tiles.columns") for key in tilekit.load_bundle("m.bundle")])
+        if tilekit.gpu_status().architecture == "sm_90":
+            with tilekit.frozen(), tilekit.backend("cuda"):
+                call()
+    """
+    python(script=CALL + make.replace("\n    ", "\n"))
+    python("-m", "tilekit", "bundle", "m.json", "-o", "m.bundle", "--target", "sm_90")
+    result = python(script=CALL + serve.replace("\n    ", "\n"), CUTILE_TILEIRAS_PATH="/missing")
+    assert "32" in result.stdout and "64" not in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("extra", "named"),
+    [
+        (["--experts", "1024"], "--experts"),
+        (["--max-tokens", "0"], "--max-tokens"),
+        (["--ungated", "--interleaved"], "interleaved"),
+        (["-o", "missing/choices.json"], "missing"),
+    ],
+)
+def test_the_command_names_a_mistake(extra, named, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["tune-moe", *SIZES, "--dir", "cache", *extra]) == 2
+    assert named in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_the_command_needs_a_gpu(python):
+    result = python("-m", "tilekit", "tune-moe", *SIZES, check=False, CUDA_VISIBLE_DEVICES="")
+    assert result.returncode == 2 and "needs the GPU" in result.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("extra", [[], ["--fp8", "block"]], ids=["bf16", "fp8"])
+def test_the_layer_uses_what_the_command_chose(python, tmp_path, extra):
+    options = *SIZES, "--max-tokens", "4", "--dir", "cache", "-o", "choices.json", *extra
+    result = python("-m", "tilekit", "tune-moe", *options)
+    entries = json.loads((tmp_path / "choices.json").read_text())["entries"]
+    assert len(entries) == 2 and not result.stderr
+    script = f"""
+        import json, torch, tilekit
+        from tilekit.moe import *
+        from tilekit.moe.kernels.gemm import grouped_gemm
+        tilekit.jit_cache.enable("cache")
+        shapes = (3, 128), (4, 256, 128), (4, 128, 128)
+        x, *stacks = (torch.ones(shape).cuda().bfloat16() for shape in shapes)
+        stacks = map(Fp8Weights.quantize, stacks) if {bool(extra)} else stacks
+        routing = MoeRouting(torch.zeros(3, 2).cuda().int(), 4)
+        assert (expert_layer(x, *stacks, routing, torch.ones(3, 2).cuda()) == 2**22).all()
+        for key in grouped_gemm.specializations:
+            print(json.dumps({{n[6:]: v for n, v in key.constants.items() if n[:6] == "tiles."}}))
+    """
+    assert sorted(python(script=script).stdout.splitlines()) == sorted(e["config"] for e in entries)
