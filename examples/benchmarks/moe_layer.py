@@ -5,16 +5,25 @@ the tile that is fastest for it.
     python moe_layer.py [model ...]
 """
 
-import statistics
 import sys
+import time
 
 import torch
 import triton
 import triton.language as tl
 from triton.testing import do_bench
 
-from moe_yardstick import MODELS, TOKENS, TRITON_TILES, timed, with_triton
-from tilekit.moe import MoeRouting, expert_layer
+from moe_yardstick import (
+    CASES,
+    FP8_TOLERANCE,
+    MODELS,
+    TRITON_TILES,
+    Table,
+    random_routes,
+    timed,
+    with_triton,
+)
+from tilekit.moe import Fp8Weights, MoeRouting, expert_layer
 
 
 @triton.jit
@@ -63,18 +72,35 @@ def triton_layer(x, gate_up, down, ids, scales):
     return run
 
 
-def measure_layer(gate_up, down, top_k, tokens):
-    experts, _, hidden = gate_up.shape
-    x = torch.randn(tokens, hidden, device="cuda", dtype=torch.bfloat16) / hidden**0.5
-    scales, ids = torch.rand(tokens, experts, device="cuda").topk(top_k)
-    peer = triton_layer(x, gate_up, down, ids, scales)
+def measure_layer(stacks, in_fp8, ids, scales):
+    experts, _, hidden = stacks[0].shape
+    x = torch.randn(len(ids), hidden, device="cuda", dtype=torch.bfloat16) / hidden**0.5
+    peer = triton_layer(x, *stacks, ids.long(), scales)
     expected = peer().float()
 
-    def ours():
-        return expert_layer(x, gate_up, down, MoeRouting(ids, experts), scales)
+    def ours(weights):
+        return lambda: expert_layer(x, *weights, MoeRouting(ids, experts), scales)
 
+    if len(ids) == 1:
+        print(
+            "host time of an eager call: triton {:.0f} tilekit {:.0f}".format(
+                *map(host_time, (peer, ours(stacks)))
+            )
+        )
     # Both sides round to bf16 three times, at different places.
-    return timed(peer, expected), timed(ours, expected, tolerance=1e-2)
+    times = timed(ours(stacks), expected, 1e-2), timed(ours(in_fp8), expected, FP8_TOLERANCE)
+    return {"triton": timed(peer, expected)}, *times
+
+
+def host_time(run, calls=40):
+    times = []
+    for _ in range(5):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            run()
+        times.append((time.perf_counter() - start) / calls * 1e6)
+    return min(times)
 
 
 def measure_routing(tokens):
@@ -87,24 +113,21 @@ def measure_routing(tokens):
 
 
 def main(models):
-    print(torch.cuda.get_device_name())
+    table = Table()
     for tokens in (16, 512, 4096):
         print(f"routing, top_k 8, 256 experts, {tokens:5} tokens: {measure_routing(tokens):.1f}")
-    ratios = []
     for model in models or MODELS:
         experts, top_k, n, k = MODELS[model]
-        gate_up, down = (
+        stacks = [
             torch.randn(experts, *shape, device="cuda", dtype=torch.bfloat16)
             for shape in ((n, k), (k, n // 2))
-        )
-        for tokens in TOKENS:
-            peer, ours = measure_layer(gate_up, down, top_k, tokens)
-            ratios.append(ours / peer)
-            print(
-                f"{model:16} {tokens:5} triton {peer:7.1f} ours {ours:7.1f} ratio {ratios[-1]:.2f}"
-            )
-    mean = statistics.geometric_mean(ratios)
-    print(f"time over Triton: geometric mean {mean:.2f}, worst {max(ratios):.2f}")
+        ]
+        in_fp8 = list(map(Fp8Weights.quantize, stacks))
+        for tokens, skew in CASES:
+            scales, ids = random_routes(tokens, experts, top_k, skew)
+            times = measure_layer(stacks, in_fp8, ids, scales)
+            table.add((model, tokens, skew), *times, 1.5 * n * k, ids)
+    table.close()
 
 
 if __name__ == "__main__":
