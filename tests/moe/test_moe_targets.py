@@ -72,8 +72,10 @@ def assert_pipelined(reports):
 
 
 def test_hoppers_tiles():
-    reports = inspected("sm_90", [*forward(), requests.forward(layer(2, inner=8192))])
-    tables = tiles.HOPPER_GATHERED, tiles.HOPPER_SORTED, {16: tiles.HOPPER_FEW_BLOCKS}
+    others = layer(2, inner=8192), layer(TOKENS[64], 8192, 8192)
+    reports = inspected("sm_90", [*forward(), *map(requests.forward, others)])
+    few = tiles.HOPPER_FEW_GATHERED, tiles.HOPPER_FEW_SORTED
+    tables = tiles.HOPPER_GATHERED, tiles.HOPPER_SORTED, *few
     assert tiles_of(reports) == {own for table in tables for own in table.values()}
     assert_pipelined(reports)
 

@@ -49,11 +49,20 @@ HOPPER_FP8_SORTED = {
 HOPPER_FP8_GATED = {64: _SMALL(128, GROUP, 2, swap=False, latency=6, group=16, serial=True)}
 HOPPER_FP8_UNBLOCKED = {64: replace(HOPPER_FP8_GATED[64], serial=False)}
 """For a scale per channel or per expert, with which tileiras would not pipeline the other two."""
-HOPPER_FEW_BLOCKS = _SMALL(64, 256, 1, latency=10, group=1)
-"""With at most one block to a multiprocessor, only a deep pipeline keeps memory busy."""
+HOPPER_FEW_GATHERED = {
+    16: _SMALL(64, 256, 1, latency=10, group=1),
+    64: _SMALL(64, 64, 3, swap=False, group=16),
+}
+HOPPER_FEW_SORTED = HOPPER_FEW_GATHERED | {64: _SMALL(64, 128, 3)}
+"""With one short block to a multiprocessor, only a deep pipeline keeps memory busy. With a few
+taller ones, narrow tiles shorten the last wave, which skewed routing leaves nearly empty."""
 HOPPER_TRANSPOSED_PAIRS = {160: _LARGE(128, 128, swap=True, persistent=False)}
 """Where transposed weights with each gate beside its up need other tiles."""
-HOPPER_TRANSPOSED_HALVES = {16: _SMALL(128, 128, 2), 32: _SMALL(128, 128, 2)}
+HOPPER_TRANSPOSED_HALVES = {
+    16: _SMALL(128, 128, 2),
+    32: _SMALL(128, 128, 2),
+    64: HOPPER_GATHERED[64],
+}
 """The same, with all gates before all ups. Under 128 columns, each half's reads are too short."""
 HOPPER_WEIGHT_GRADIENT = Tiles(256, 64, 1, 8, persistent=True)
 UNTUNED = {
@@ -86,8 +95,10 @@ def is_ragged(config: GemmConfig) -> bool:
 
 
 def has_few_blocks(config: GemmConfig, blocks: int) -> bool:
-    fits = blocks * height_of(config) <= 64 * HOPPER_MULTIPROCESSORS
-    return config.rows == 16 and config.k >= _LONG_K and fits
+    columns_each = blocks * height_of(config) / HOPPER_MULTIPROCESSORS
+    if config.rows == 16:
+        return config.k >= _LONG_K and columns_each <= 64
+    return config.rows == 64 and columns_each <= 512
 
 
 def shipped(architecture: str, config: GemmConfig, is_fp8: bool, is_few: bool) -> Tiles:
@@ -111,7 +122,7 @@ def shipped(architecture: str, config: GemmConfig, is_fp8: bool, is_few: bool) -
     elif is_fp8:
         tiles = (HOPPER_FP8_SORTED if is_sorted else HOPPER_FP8_GATHERED)[rows]
     elif is_few:
-        tiles = HOPPER_FEW_BLOCKS
+        tiles = (HOPPER_FEW_SORTED if is_sorted else HOPPER_FEW_GATHERED)[rows]
     else:
         tiles = (HOPPER_SORTED if is_sorted else HOPPER_GATHERED)[rows]
     return fitted(tiles, config)
