@@ -10,7 +10,7 @@ from tilekit.core.modes import TARGETS
 from tilekit.moe import Activation, Fp8Weights, MoeRouting, fp8, requests, tiles, warmup_topk_gating
 from tilekit.moe.configs import FP8, scales_shape
 from tilekit.moe.plan import Machine, plan
-from tilekit.moe.requests import LAYER, Call
+from tilekit.moe.requests import LAYER, TOKEN_ROWS, Call
 from tilekit.moe.routing import routes_of
 
 FAMILIES = ["sm_80", "sm_90", "sm_100", "sm_120"]
@@ -27,8 +27,9 @@ def layer(tokens, hidden=2048, inner=2048, per=None, transposed=False, biased=Fa
         return Fp8Weights(values, scales) if per else values
 
     x, scales = ArraySpec((tokens, hidden), "bfloat16"), ArraySpec((tokens, 2), "float32")
-    first, last = (ArraySpec((8, n), "bfloat16") if biased else None for n in (2 * inner, hidden))
-    operands = fp8.operands(x, stack(2 * inner, hidden), first, scales, stack(hidden, inner), last)
+    height = inner * (1 + activation.get("gated", True))
+    first, last = (ArraySpec((8, n), "bfloat16") if biased else None for n in (height, hidden))
+    operands = fp8.operands(x, stack(height, hidden), first, scales, stack(hidden, inner), last)
     routes = routes_of(MoeRouting(ArraySpec((tokens, 2), "int32"), 8))
     return Call(LAYER, operands, routes, False, Activation(**activation))
 
@@ -77,6 +78,16 @@ def test_hoppers_tiles():
     few = tiles.HOPPER_FEW_GATHERED, tiles.HOPPER_FEW_SORTED
     tables = tiles.HOPPER_GATHERED, tiles.HOPPER_SORTED, *few
     assert tiles_of(reports) == {own for table in tables for own in table.values()}
+    assert_pipelined(reports)
+
+
+def test_hoppers_tiles_where_gathered_rows_are_scattered_again():
+    call, ungated = layer(TOKENS[128]), layer(TOKENS[128], gated=False)
+    matmul = call._replace(kind=TOKEN_ROWS)
+    wanted = [requests.forward(matmul), requests.forward(ungated, None, True)]
+    reports = inspected("sm_90", wanted, slice(1))
+    assert tiles_of(reports) == set(tiles.HOPPER_GATHERED_AND_SCATTERED.values())
+    reports += inspected("sm_90", [requests.forward(call, None, True)], slice(1))
     assert_pipelined(reports)
 
 

@@ -126,7 +126,8 @@ def gemm(
     for config in configs:
         kind = config, x_scales is not None, shapes.has_few_blocks(config, blocks)
         key = tuned.key_of(*kind)
-        tiles = dict(plan.machine.tuned).get(key) or shapes.shipped(architecture, *kind)
+        shipped = shapes.shipped(architecture, *kind, preactivations is not None)
+        tiles = dict(plan.machine.tuned).get(key, shipped)
         most = min(blocks // 2, experts + 1) if config.share == TALL_BLOCKS else blocks
         kernel, tiles, grid = spread(plan, grouped_gemm, tiles, count_tiles(config, tiles, most))
         tables = *BLOCK_TABLES, None if config.share == EVERY_BLOCK else Named("queue")

@@ -32,6 +32,8 @@ HOPPER_GATHERED = {
     128: _LARGE(256, 64, latency=6),
     160: _LARGE(256, 64, swap=True),
 }
+HOPPER_GATHERED_AND_SCATTERED = {128: _LARGE(256, 64, persistent=False)}
+"""The layer's tile has no registers left for a scatter's addresses."""
 HOPPER_SORTED = {
     16: _SMALL(64, 128, 3, persistent=True, chained=False),
     32: _SMALL(128, 64, 4),
@@ -101,16 +103,22 @@ def has_few_blocks(config: GemmConfig, blocks: int) -> bool:
     return config.rows == 64 and columns_each <= 512
 
 
-def shipped(architecture: str, config: GemmConfig, is_fp8: bool, is_few: bool) -> Tiles:
+def shipped(
+    architecture: str, config: GemmConfig, is_fp8: bool, is_few: bool, keeps_preactivations: bool
+) -> Tiles:
     """`is_fp8` says that the input is FP8 too."""
     rows, activation = TALL_ROWS if config.share == TALL_BLOCKS else config.rows, config.activation
     is_sorted, exceptions = config.routes_per_row == SORTED, {}
+    is_gated = activation and activation.gated
+    scatters_whole_tiles = not config.sorted_out or (keeps_preactivations and not is_gated)
     if is_fp8 and config.scaling and not config.scaling.column_stride:
         exceptions = HOPPER_FP8_UNBLOCKED
-    elif is_fp8 and activation and activation.gated:
+    elif is_fp8 and is_gated:
         exceptions = HOPPER_FP8_GATED
     elif config.transposed and activation and activation.gated:
         exceptions = HOPPER_TRANSPOSED_PAIRS if activation.interleaved else HOPPER_TRANSPOSED_HALVES
+    elif scatters_whole_tiles and not (is_fp8 or is_sorted):
+        exceptions = HOPPER_GATHERED_AND_SCATTERED
     if is_ragged(config):
         tiles = RAGGED
     elif config.scaling and not is_fp8:
