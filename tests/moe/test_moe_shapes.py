@@ -1,5 +1,7 @@
 """The ways in which the work follows the counts: tall blocks and single routes."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -59,7 +61,7 @@ def test_a_decoding_step(device, activation, tokens, top_k):
 @on_both
 def test_a_decoding_step_ignores_what_belongs_to_inactive_routes(device):
     problem = Problem(torch.tensor([[-1, 16], [2, 2], [5, 99]], device=device), 16, biased=True)
-    with tilekit.sanitize() if device == "cpu" else torch.no_grad():
+    with tilekit.sanitize() if device == "cpu" else nullcontext():
         before = problem.check({"out": problem.call(problem.ids, problem.arrays)})["out"]
     problem.arrays["input"][0] = problem.arrays["route_weights"][0] = torch.nan
     problem.arrays["route_weights"][2, 1] = torch.inf
