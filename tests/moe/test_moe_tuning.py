@@ -93,6 +93,7 @@ def test_a_bundle_holds_the_tiles_of_its_manifest(python):
     [
         (["--experts", "1024"], "--experts"),
         (["--max-tokens", "0"], "--max-tokens"),
+        (["--max-tokens", "4"], "no tiles to tune"),
         (["--ungated", "--interleaved"], "interleaved"),
         (["-o", "missing/choices.json"], "missing"),
     ],
@@ -111,7 +112,7 @@ def test_the_command_needs_a_gpu(python):
 @pytest.mark.gpu
 @pytest.mark.parametrize("extra", [[], ["--fp8", "block"]], ids=["bf16", "fp8"])
 def test_the_layer_uses_what_the_command_chose(python, tmp_path, extra):
-    options = *SIZES, "--max-tokens", "4", "--dir", "cache", "-o", "choices.json", *extra
+    options = *SIZES, "--max-tokens", "20", "--dir", "cache", "-o", "choices.json", *extra
     result = python("-m", "tilekit", "tune-moe", *options)
     entries = json.loads((tmp_path / "choices.json").read_text())["entries"]
     assert len(entries) == 2 and not result.stderr
@@ -120,11 +121,11 @@ def test_the_layer_uses_what_the_command_chose(python, tmp_path, extra):
         from tilekit.moe import *
         from tilekit.moe.kernels.gemm import grouped_gemm
         tilekit.jit_cache.enable("cache")
-        shapes = (3, 128), (4, 256, 128), (4, 128, 128)
+        shapes = (20, 128), (4, 256, 128), (4, 128, 128)
         x, *stacks = (torch.ones(shape).cuda().bfloat16() for shape in shapes)
         stacks = map(Fp8Weights.quantize, stacks) if {bool(extra)} else stacks
-        routing = MoeRouting(torch.zeros(3, 2).cuda().int(), 4)
-        assert (expert_layer(x, *stacks, routing, torch.ones(3, 2).cuda()) == 2**22).all()
+        routing = MoeRouting(torch.zeros(20, 2).cuda().int(), 4)
+        assert (expert_layer(x, *stacks, routing, torch.ones(20, 2).cuda()) == 2**22).all()
         for key in grouped_gemm.specializations:
             print(json.dumps({{n[6:]: v for n, v in key.constants.items() if n[:6] == "tiles."}}))
     """

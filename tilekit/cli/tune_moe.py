@@ -10,7 +10,7 @@ from ..compiler import cache
 from ..errors import ArgumentError, GpuError
 from ..moe import Activation, Fp8Weights, MoeRouting, checks, fp8, requests, tuned, tuning
 from ..moe.configs import FP8, GRANULARITIES, scales_shape
-from ..moe.plan import MoeOperation
+from ..moe.plan import Machine, MoeOperation, plan
 from ..moe.routing import routes_of
 from ..testing.checked_run import check_output
 from ..tuning import choices
@@ -37,6 +37,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     operation = _layer(options)
+    if not plan(operation, options.max_tokens, Machine.of(None)).gemms:
+        raise ArgumentError(
+            f"--max-tokens is {options.max_tokens}. At these sizes so few tokens take the decoding"
+            " kernels, which have no tiles to tune. Pass more tokens, or use the layer untuned."
+        )
     if options.output:
         check_output("--output", options.output, choices.FORMAT)
     if not (gpu := gpu_status()):
