@@ -97,7 +97,7 @@ def export(
             f"Python has no source code for kernel {function.__name__}, and cuTile compiles from"
             " source. Define it in a file or a notebook cell, not with exec or at the plain prompt."
         ) from None
-    with exclusive, _afresh(version):
+    with exclusive, _afresh(function, version):
         compilation.export_kernel(
             ct.kernel(function, **thaw_options(options)),
             [signature],
@@ -128,12 +128,13 @@ def trivial_kernel(version: str, architecture: str) -> bytes:
 
 
 @contextmanager
-def _afresh(version: str) -> Iterator[None]:
+def _afresh(function: Callable[..., Any], version: str) -> Iterator[None]:
     from cuda.tile._passes.ast2hir import get_function_hir
 
     _teach_divisible_scalars()
-    # cuTile keeps each parsed function with the globals that it had then.
-    get_function_hir.cache_clear()
+    # cuTile keeps each parsed function with the globals that it had then. Ours never change.
+    if not function.__globals__.get("__name__", "").startswith("tilekit."):
+        get_function_hir.cache_clear()
     token = exporting.set(version)
     try:
         yield
