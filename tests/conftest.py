@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -21,6 +22,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# With torch and transformers loaded, collecting as often as usual takes a tenth of the time.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
