@@ -57,11 +57,11 @@ def test_damaged_bundles(project):
 
 
 def test_a_bundle_names_its_makers_and_no_path(project, python, root):
-    python("-m", "tilekit", "bundle", "manifest-moe-v1.json", "-o", "new.bundle", "--target=sm_90")
+    python("-m", "tilekit", "bundle", "manifest-v1.json", "-o", "new.bundle", "--target=sm_90")
     with zipfile.ZipFile(project / "new.bundle") as archive:
         contents = b"".join(map(archive.read, archive.namelist()))
         made_with = json.loads(archive.read("index.json"))["made_with"]
-    for path in (project, root, sys.prefix, "/tmp/", "served.py"):
+    for path in (project, root, sys.prefix, "/tmp/", "shipped.py"):
         assert os.fsencode(path) not in contents
     assert (made_with["tilekit"], made_with["cuda_tile"]) == (tilekit.__version__, ct.__version__)
     assert re.fullmatch(r"13\.\d+\.\d+", made_with["tileiras"])

@@ -1,5 +1,8 @@
 """Files that release 0.1 wrote, which hold MoE kernels and a kernel with a scalar hint."""
 
+import os
+import zipfile
+
 import pytest
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -43,13 +46,17 @@ def test_the_miscompiled_kernel_is_rebuilt(python, machine):
     assert keys >= 16 and compiles >= 1 and "pick" in result.stderr
 
 
-def test_without_a_compiler_the_error_names_the_command_that_migrates(python, machine):
+def test_without_a_compiler_the_error_names_the_command_that_migrates(
+    python, machine, project, root
+):
     load = "script.py", "bundle-moe-v1.zip"
     refused = python(*load, script=LOAD, check=False, **NO_COMPILER, **machine)
     assert "run `tilekit migrate bundle-moe-v1.zip`" in refused.stderr
     python("-m", "tilekit", "migrate", "bundle-moe-v1.zip")
     keys, compiles = map(int, python(*load, **NO_COMPILER, **machine).stdout.split())
     assert keys >= 16 and compiles == 0
+    with zipfile.ZipFile(project / "bundle-moe-v1.zip") as archive:
+        assert not any(os.fsencode(root) in archive.read(name) for name in archive.namelist())
 
 
 def test_a_changed_kernel_is_refused_and_not_rebuilt(python, project):
