@@ -1,7 +1,8 @@
 """Arithmetic with exactly one rounding, where NumPy has none: fma and the directed modes.
 
 Narrow formats are computed in float64 and rounded to odd, which keeps what a later rounding to
-fewer bits needs to know. float64 itself has nothing wider, so it uses rationals.
+fewer bits needs to know. float64 itself has nothing wider, so it keeps each rounding's error as a
+second float, and uses rationals where that would overflow or underflow.
 """
 
 import math
@@ -9,12 +10,13 @@ import operator
 import sys
 from collections.abc import Callable
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..ir.elements import BF16, F16, F32, F64, Array, Element
-from .floats import narrow
+from .floats import directed, narrow
 
 _NEAREST: dict[str, Callable[..., Any]] = {
     "addf": operator.add,
@@ -26,21 +28,59 @@ _NEAREST: dict[str, Callable[..., Any]] = {
 }
 _F32_TIE = 1 << 31
 """The 29 bits of a float64 that float32 drops, moved to the top of 32."""
+_TINY = 2.0**-900
+"""The error of a smaller float64 product may underflow."""
 _FEW = 32
 """Picking out one element in this many costs about as much as a test of them all."""
 
 
 def compute(name: str, element: Element, rounding: str, *operands: Array) -> Array:
     """Applies op `name` to widened operands, and returns the result as stored."""
-    if element is F64:
-        if name == "fma" and rounding == "even":
+    if name == "fma" and rounding == "even":
+        if element is F64:
             return _in_pieces(_fma_f64, 1 << 13, *operands)
-        return _by_rationals(name, rounding, *operands)
-    if name == "fma" and rounding == "even" and element is F32:
-        return _in_pieces(_fma_f32, 1 << 16, *operands)
-    if name == "fma" and rounding == "even" and element in (F16, BF16):
-        return _fma_16(element, *operands)
+        if element is F32:
+            return _in_pieces(_fma_f32, 1 << 16, *operands)
+        if element in (F16, BF16):
+            return _fma_16(element, *operands)
+    elif element is F32 or element is F64:
+        size = 1 << 13 if element is F64 else 1 << 15
+        return _in_pieces(partial(_directed, name, element, rounding), size, *operands)
     return _by_float64(name, element, rounding, *operands)
+
+
+def _directed(name: str, element: Element, rounding: str, *operands: Array) -> Array:
+    if element is F32 and name not in ("addf", "subf"):
+        return _by_float64(name, element, rounding, *operands)
+    nearest, error = _with_error(name, *operands)
+    result = directed(nearest, error, rounding)
+    if rounding == "down" and (terms := _as_sum(name, *operands)):
+        result = _signed_zero(result, *terms, rounding)
+    if not (is_known := np.isfinite(error)).all():
+        chosen = [operand[~is_known] for operand in operands]
+        result[~is_known] = (
+            _by_rationals(name, rounding, *chosen)
+            if element is F64
+            else _by_float64(name, element, rounding, *chosen)
+        )
+    return result
+
+
+def _with_error(name: str, x: Array, *rest: Array) -> tuple[Array, Array]:
+    """The nearest result, and a number with the sign of what it lacks: not finite if unknown."""
+    if name in ("addf", "subf"):
+        return _two_sum(x, rest[0] if name == "addf" else -rest[0])
+    if name == "mulf":
+        return _two_product(x, rest[0])
+    if name == "fma":  # Boldo and Muller's error of a fused multiply-add
+        nearest, (product, error) = _fma_f64(x, *rest), _two_product(x, rest[0])
+        addend, low = _two_sum(rest[1], error)
+        total, carry = _two_sum(product, addend)
+        return nearest, total - nearest + carry + low
+    nearest = _NEAREST[name](x, *rest)
+    divisor = rest[0] if name == "divf" else nearest
+    product, error = _two_product(nearest, divisor)
+    return nearest, (x - product - error) * np.copysign(1, divisor)
 
 
 def _by_float64(name: str, element: Element, rounding: str, *operands: Array) -> Array:
@@ -130,8 +170,8 @@ def _halves(x: Array) -> tuple[Array, Array]:
     return high, x - high
 
 
-def _fma_f64(x: Array, y: Array, z: Array) -> Array:
-    """Boldo and Melquiond's emulation, which holds away from overflow and underflow."""
+def _two_product(x: Array, y: Array) -> tuple[Array, Array]:
+    """Dekker's product and its exact error, which is not finite if it overflows or underflows."""
     product = x * y
     (x_high, x_low), (y_high, y_low) = _halves(x), _halves(y)
     error = x_high * y_high
@@ -141,6 +181,14 @@ def _fma_f64(x: Array, y: Array, z: Array) -> Array:
     x_low *= y_low
     for term in (x_high, y_high, x_low):
         error += term
+    if not np.abs(product).min() >= _TINY:
+        error[(np.abs(product) < _TINY) & (x != 0) & (y != 0)] = np.nan
+    return product, error
+
+
+def _fma_f64(x: Array, y: Array, z: Array) -> Array:
+    """Boldo and Melquiond's emulation, which holds away from overflow and underflow."""
+    product, error = _two_product(x, y)
     total, carry = _two_sum(z, product)
     rest = carry + error
     result = total - (0.0 - rest)  # adding a rest of +0 would lose a total of -0
@@ -149,10 +197,9 @@ def _fma_f64(x: Array, y: Array, z: Array) -> Array:
         doubtful &= _was_rounded(rest, carry, error)
     if (chosen := np.flatnonzero(doubtful)).size:
         result[chosen] = total[chosen] + _sum_to_odd(carry[chosen], error[chosen])
-    if not (np.abs(product).min() >= 2.0**-900 and np.isfinite(result).all()):
-        extreme = ~np.isfinite(result) | ((np.abs(product) < 2.0**-900) & (x != 0) & (y != 0))
-        if (extreme := extreme & ~np.isnan(product)).any():
-            result[extreme] = _by_rationals("fma", "even", x[extreme], y[extreme], z[extreme])
+    if not np.isfinite(result).all():
+        extreme = ~(np.isfinite(result) | np.isnan(product))
+        result[extreme] = _by_rationals("fma", "even", x[extreme], y[extreme], z[extreme])
     return result
 
 

@@ -63,6 +63,9 @@ def narrow(values: Array, element: Element, rounding: str = "even") -> Array:
             return (
                 np.where(is_nan, values, rounded) if (is_nan := np.isnan(values)).any() else rounded
             )
+    if element is F32 and rounding in ("zero", "down", "up"):
+        nearest = values.astype(np.float32)
+        return directed(nearest, values - nearest, rounding)
     if element.bits <= 8 and values.dtype == np.float32 and values.size >= _WORTH_A_TABLE:
         # The high half with a sticky last bit keeps all that so short a mantissa depends on.
         bits = values.view(np.uint32)
@@ -72,6 +75,18 @@ def narrow(values: Array, element: Element, rounding: str = "even") -> Array:
     if element.bits <= 8:
         return _encode(rounded, element.format)
     return narrow(rounded.astype(np.float32), F32 if element is TF32 else element)
+
+
+def directed(nearest: Array, error: Array, rounding: str) -> Array:
+    """Rounds toward zero, down or up. `error` has the sign of the exact value less `nearest`."""
+    is_negative, is_low, is_high = np.signbit(nearest), error > 0, error < 0
+    # A float's bits count its steps away from zero, through the subnormals and up to infinity.
+    if rounding == "zero":
+        steps = -(is_low & is_negative | is_high & ~is_negative).view(np.int8)
+    else:
+        outward = 1 - 2 * is_negative.view(np.int8)
+        steps = outward * is_low if rounding == "up" else -outward * is_high
+    return (nearest.view(f"i{nearest.itemsize}") + steps).view(nearest.dtype)
 
 
 @cache
