@@ -59,6 +59,16 @@ def fused(x, out):
 
 
 @tile_kernel
+def sum_rounded_up(x, y, out):
+    ct.store(out, (ct.bid(0),), ct.add(tile(x), tile(y), rounding_mode=ct.RoundingMode.RP))
+
+
+@tile_kernel
+def quotient_rounded_up(x, y, out):
+    ct.store(out, (ct.bid(0),), ct.truediv(tile(x), tile(y), rounding_mode=ct.RoundingMode.RP))
+
+
+@tile_kernel
 def cast(x, out):
     ct.store(out, (ct.bid(0),), tile(x).astype(out.dtype))
 
@@ -113,6 +123,14 @@ def kinds():
             lambda: scaled_sum[blocks](a, b, out),
             lambda: a * dtype(2.5) + b,
         )
+    for dtype in (np.float32, np.float64):
+        a, b, out = rng.standard_normal((3, size)).astype(dtype)
+        for sign, kernel, plain in (
+            ("+", sum_rounded_up, np.add),
+            ("/", quotient_rounded_up, np.divide),
+        ):
+            launch = partial(kernel[blocks], a, b, out)
+            yield f"a {sign} b in {a.dtype}, rounded up", launch, partial(plain, a, b)
     small, flat = np.zeros(size, float8_e4m3fn), x.ravel()
     yield "cast to fp8", lambda: cast[blocks](flat, small), lambda: flat.astype(small.dtype)
     halves, sums = normal(np.float16, 2, blocks, 1024)
