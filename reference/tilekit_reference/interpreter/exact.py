@@ -28,7 +28,7 @@ _NEAREST: dict[str, Callable[..., Any]] = {
 }
 _F32_TIE = 1 << 31
 """The 29 bits of a float64 that float32 drops, moved to the top of 32."""
-_TINY = 2.0**-900
+TINY_PRODUCT = 2.0**-900
 """The error of a smaller float64 product may underflow."""
 _FEW = 32
 """Picking out one element in this many costs about as much as a test of them all."""
@@ -68,15 +68,16 @@ def _directed(name: str, element: Element, rounding: str, *operands: Array) -> A
 
 def _with_error(name: str, x: Array, *rest: Array) -> tuple[Array, Array]:
     """The nearest result, and a number with the sign of what it lacks: not finite if unknown."""
-    if name in ("addf", "subf"):
-        return _two_sum(x, rest[0] if name == "addf" else -rest[0])
-    if name == "mulf":
-        return _two_product(x, rest[0])
     if name == "fma":  # Boldo and Muller's error of a fused multiply-add
-        nearest, (product, error) = _fma_f64(x, *rest), _two_product(x, rest[0])
+        product, error = _two_product(x, rest[0])
+        nearest = _nearest_sum(product, error, rest[1])
         addend, low = _two_sum(rest[1], error)
         total, carry = _two_sum(product, addend)
         return nearest, total - nearest + carry + low
+    if terms := _as_sum(name, x, *rest):
+        return _two_sum(*terms)
+    if name == "mulf":
+        return _two_product(x, rest[0])
     nearest = _NEAREST[name](x, *rest)
     divisor = rest[0] if name == "divf" else nearest
     product, error = _two_product(nearest, divisor)
@@ -181,14 +182,13 @@ def _two_product(x: Array, y: Array) -> tuple[Array, Array]:
     x_low *= y_low
     for term in (x_high, y_high, x_low):
         error += term
-    if not np.abs(product).min() >= _TINY:
-        error[(np.abs(product) < _TINY) & (x != 0) & (y != 0)] = np.nan
+    if not np.abs(product).min() >= TINY_PRODUCT:
+        error[(np.abs(product) < TINY_PRODUCT) & (x != 0) & (y != 0)] = np.nan
     return product, error
 
 
-def _fma_f64(x: Array, y: Array, z: Array) -> Array:
-    """Boldo and Melquiond's emulation, which holds away from overflow and underflow."""
-    product, error = _two_product(x, y)
+def _nearest_sum(product: Array, error: Array, z: Array) -> Array:
+    """Boldo and Melquiond's emulation of fma, which holds where its result is finite."""
     total, carry = _two_sum(z, product)
     rest = carry + error
     result = total - (0.0 - rest)  # adding a rest of +0 would lose a total of -0
@@ -197,8 +197,15 @@ def _fma_f64(x: Array, y: Array, z: Array) -> Array:
         doubtful &= _was_rounded(rest, carry, error)
     if (chosen := np.flatnonzero(doubtful)).size:
         result[chosen] = total[chosen] + _sum_to_odd(carry[chosen], error[chosen])
-    if not np.isfinite(result).all():
-        extreme = ~(np.isfinite(result) | np.isnan(product))
+    return result
+
+
+def _fma_f64(x: Array, y: Array, z: Array) -> Array:
+    product, error = _two_product(x, y)
+    result = _nearest_sum(product, error, z)
+    if (extreme := ~np.isfinite(result)).any():
+        extreme &= ~np.isnan(product)
+    if extreme.any():
         result[extreme] = _by_rationals("fma", "even", x[extreme], y[extreme], z[extreme])
     return result
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..ir.elements import BF16, E8M0, F16, F32, F64, TF32, Array, Element, FloatFormat
 
+DIRECTED = ("zero", "down", "up")
 SMALLEST_NORMAL_F32 = np.float32(2.0**-126)
 _WORTH_A_TABLE, _WORTH_BIT_TRICKS = 1024, 16384
 _TO_INTEGER: dict[str, Callable[[Array], Array]] = {
@@ -63,7 +64,7 @@ def narrow(values: Array, element: Element, rounding: str = "even") -> Array:
             return (
                 np.where(is_nan, values, rounded) if (is_nan := np.isnan(values)).any() else rounded
             )
-    if element is F32 and rounding in ("zero", "down", "up"):
+    if element is F32 and rounding in DIRECTED:
         nearest = values.astype(np.float32)
         return directed(nearest, values - nearest, rounding)
     if element.bits <= 8 and values.dtype == np.float32 and values.size >= _WORTH_A_TABLE:

@@ -56,7 +56,7 @@ def _has_inexact_product(op: Op, x: Array, y: Array) -> bool:
             is_inexact = products != a.astype(np.float64) * b
         else:  # the remainder of a tiny product would itself underflow
             is_inexact = exact.compute("fma", F64, "even", a, b, -products) != 0
-            is_inexact |= (np.abs(products) < 2.0**-900) & (a != 0) & (b != 0)
+            is_inexact |= (np.abs(products) < exact.TINY_PRODUCT) & (a != 0) & (b != 0)
         if (is_inexact & np.isfinite(a) & np.isfinite(b)).any():
             return True
     return False

@@ -7,11 +7,10 @@ import numpy as np
 from ...ir import Op
 from ...ir.elements import F32, F64, Array, unsigned
 from .. import exact
-from ..floats import SMALLEST_NORMAL_F32, flush, narrow, quieted, widen
+from ..floats import DIRECTED, SMALLEST_NORMAL_F32, flush, narrow, quieted, widen
 from .integer import COMPARISONS
 from .table import Execute, pure
 
-DIRECTED = ("zero", "down", "up")
 _SCALED_OPERANDS = {"mulf": (0,), "divf": (0,), "fma": (0, 2)}
 """The operands to double, to double an op's result."""
 _FUNCTIONS: dict[str, Execute] = {
