@@ -171,7 +171,7 @@ def fetch(
         return *compile(), True
     file = directory / (hashlib.sha256(_line(facts) + bytecode).hexdigest() + _SUFFIX)
     if not (stored := _read(file)):
-        with storage.locked(file.with_name(f"{file.name}.lock")):
+        with storage.locked(file):
             if not (stored := _read(file)):
                 notes, cubin = compile()
                 _write(file, facts | notes, cubin)
@@ -187,9 +187,10 @@ def read_notes(digest: str) -> Notes:
     return stored[0] if stored else {}
 
 
-def write_notes(digest: str, notes: Notes) -> None:
+def update_notes(digest: str, updated: Callable[[Notes], Notes]) -> None:
     if directory := _directory:
-        _write(directory / f"{digest}.tkn", notes, b"")
+        with storage.locked(file := directory / f"{digest}.tkn"):
+            _write(file, updated(read_notes(digest)), b"")
 
 
 def _write(file: Path, notes: Notes, cubin: bytes) -> None:

@@ -44,8 +44,12 @@ def key_of(config: GemmConfig, is_fp8: bool, is_few: bool) -> str:
 def keep(key: str, tiles: Tiles, gpu: str, architecture: str) -> None:
     question = Question(NAME, key, _SPACE)
     choice = Choice(gpu, architecture, json.dumps(asdict(tiles)))
-    earlier = [row for row in _cached_rows() if (row["key"], row["gpu"]) != (key, gpu)]
-    cache.write_notes(_NOTES, {"rows": [*earlier, choices.row(question, choice)]})
+
+    def updated(notes: cache.Notes) -> cache.Notes:
+        others = (row for row in notes.get("rows", []) if (row["key"], row["gpu"]) != (key, gpu))
+        return {"rows": [*others, choices.row(question, choice)]}
+
+    cache.update_notes(_NOTES, updated)
     choices.remember(question, choice)
 
 

@@ -52,7 +52,7 @@ def _table(path: Path, data: bytes) -> dict[str, list[str]] | None:
     if b"tilekit" not in data:
         return None
     try:
-        settings = tomllib.loads(data.decode()).get("tool", {}).get("tilekit")
+        settings = tomllib.loads(data.decode("utf-8-sig")).get("tool", {}).get("tilekit")
     except ValueError as error:
         raise ArgumentError(f"Cannot read waivers from {path}: {error}. Mend the file.") from None
     if settings is None:

@@ -23,7 +23,7 @@ PathLike = str | os.PathLike[str]
 
 
 def title(entry: Entry) -> str:
-    return str(entry.get("kernel", entry.get("operation", entry.get("choice"))))
+    return storage.quoted(entry.get("kernel", entry.get("operation", entry.get("choice"))))
 
 
 @contextlib.contextmanager
@@ -35,7 +35,7 @@ def naming(entry: Entry) -> Iterator[None]:
         raise TilekitError(f"Entry `{title(entry)}` cannot be used. {error}") from error
     except Exception as error:  # a hand can put anything anywhere
         raise TilekitError(
-            f"Entry `{title(entry)}` is damaged ({error!r}). Save the manifest again."
+            f"Entry `{title(entry)}` is damaged ({storage.quoted(error)}). Save the manifest again."
         ) from error
 
 

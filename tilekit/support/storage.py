@@ -14,6 +14,7 @@ from ..errors import ArgumentError, TilekitError
 from . import caller
 
 _ENOUGH_TO_RECOGNISE = 1 << 24
+_LONGEST_QUOTE = 300
 
 
 class Format(NamedTuple):
@@ -45,7 +46,10 @@ def holds(path: Path, format: Format) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return bool(re.match(format.signature, file.read(_ENOUGH_TO_RECOGNISE), re.DOTALL))
+        start = file.read(_ENOUGH_TO_RECOGNISE)
+    if (encoding := json.detect_encoding(start)) != "utf-8":  # as json.loads would read it
+        start = start.decode(encoding, "replace").encode()
+    return bool(re.match(format.signature, start, re.DOTALL))
 
 
 def _is_foreign(path: Path, format: Format) -> bool:
@@ -97,8 +101,14 @@ def reading(path: object, format: Format) -> Iterator[None]:
         raise
     except Exception as error:  # each parser has errors of its own
         raise TilekitError(
-            f"{path} is no intact {format.name} ({error!r}). Make it again."
+            f"{path} is no intact {format.name} ({quoted(error)}). Make it again."
         ) from None
+
+
+def quoted(value: object) -> str:
+    """For a message about a stored file, any part of which may be huge."""
+    text = f"{type(value).__name__}: {value}" if isinstance(value, Exception) else str(value)
+    return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
 
 
 def versioned(document: Any, path: object, format: Format) -> Any:
@@ -106,25 +116,37 @@ def versioned(document: Any, path: object, format: Format) -> Any:
         raise ValueError(f"its format is {document['format']}")
     if document["version"] not in range(1, format.version + 1):
         raise TilekitError(
-            f"{path} is a {format.name} of version {document['version']}, and this tilekit reads"
-            f" up to version {format.version}. Upgrade tilekit."
+            f"{path} is a {format.name} of version {quoted(document['version'])}, and this tilekit"
+            f" reads up to version {format.version}. Upgrade tilekit."
         )
     return document
 
 
 @contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Excludes other processes where that is possible. A lock only saves duplicate work."""
+def locked(path: Path, suffix: str = ".lock") -> Iterator[None]:
+    """Excludes other threads and processes from a file, wherever a lock can be made beside it."""
     with contextlib.ExitStack() as held:
-        if sys.platform != "win32":
-            import fcntl
-
-            with contextlib.suppress(OSError):
-                fcntl.flock(file := held.enter_context(path.open("ab")), fcntl.LOCK_EX)
-                # Closing would not unlock it while a forked child has the descriptor.
-                held.callback(fcntl.flock, file, fcntl.LOCK_UN)
-                held.callback(_remove, path)
+        with contextlib.suppress(OSError):
+            while not _acquire(Path(f"{path.resolve()}{suffix}"), held):
+                held.close()
         yield
+
+
+def _acquire(lock: Path, held: contextlib.ExitStack) -> bool:
+    """False if the last holder has removed this lock, so that a newcomer may hold another."""
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.flock(file := held.enter_context(lock.open("ab")), fcntl.LOCK_EX)
+        # Closing would not unlock it while a forked child has the descriptor.
+        held.callback(fcntl.flock, file, fcntl.LOCK_UN)
+        try:
+            if not os.path.samestat(os.fstat(file.fileno()), lock.stat()):
+                return False
+        except FileNotFoundError:
+            return False
+        held.callback(_remove, lock)
+    return True
 
 
 def _remove(path: Path) -> None:

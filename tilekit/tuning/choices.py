@@ -55,8 +55,12 @@ def lookup(question: Question, source: str) -> list[Choice]:
 
 def keep(question: Question, source: str, choice: Choice) -> None:
     remember(question, choice)
-    by_gpu = _cached(question, source) | {choice.gpu: choice}
-    cache.write_notes(_cache_name(question, source), {"choices": list(by_gpu.values())})
+
+    def updated(notes: cache.Notes) -> cache.Notes:
+        others = (row for row in notes.get("choices", []) if row[0] != choice.gpu)
+        return {"choices": [*others, choice]}
+
+    cache.update_notes(_cache_name(question, source), updated)
 
 
 def row(question: Question, choice: Choice) -> dict[str, Any]:
@@ -105,6 +109,8 @@ def save_choices(path: str | os.PathLike[str]) -> int:
 
 
 def add_to_file(path: str | os.PathLike[str], new: list[dict[str, Any]]) -> int:
-    earlier = _read(path) if storage.holds(Path(path), FORMAT) else []
-    merged = {(parse(row)[0], row["gpu"]): row for row in (*earlier, *new)}
-    return storage.save_entries(Path(path), merged.values(), FORMAT)
+    # A caller may hold a lock of its own, under the usual name.
+    with storage.locked(path := Path(path), ".tilekit-lock"):
+        earlier = _read(path) if storage.holds(path, FORMAT) else []
+        merged = {(parse(row)[0], row["gpu"]): row for row in (*earlier, *new)}
+        return storage.save_entries(path, merged.values(), FORMAT)
