@@ -9,6 +9,7 @@ _INSTALLED = pytest.StashKey[bool]()
 _FLAG: dict[str, Any] = {"action": "store_true"}
 _OPTIONS: dict[str, tuple[dict[str, Any], str]] = {
     "cpu": (_FLAG, "run plain cuTile code on the reference backend"),
+    "target": ({"metavar": "SM"}, "the GPU that --tilekit-cpu claims to be, such as sm_80"),
     "sanitize": (_FLAG, "run every reference launch sanitized"),
     "keep-going": (_FLAG, "sanitize, collect the findings, and fail at the end"),
     "orders": ({"type": int, "metavar": "N"}, "sanitize each launch in N more orders of blocks"),

@@ -37,7 +37,7 @@ def _cuda(device: int, stream: Stream | None) -> Backend:
 
 
 def _reference() -> Backend:
-    return _reference_class()(modes.current.get().target)
+    return _reference_class()(modes.effective().target)
 
 
 @cache

@@ -77,6 +77,7 @@ def effective() -> Modes:
         checker = mode if mode.sanitizer or is_paused else other
         mode = replace(
             mode,
+            target=mode.target or other.target,
             sanitizer=checker.sanitizer,
             orders=checker.orders,
             observers=other.observers + mode.observers,
@@ -95,9 +96,9 @@ def observing(make_observer: MakeObserver) -> AbstractContextManager[None]:
     return changed(observers=(*current.get().observers, make_observer))
 
 
-def check_target(target: str) -> str:
+def check_target(target: str, what: str = "`target`") -> str:
     if target not in TARGETS:
-        raise ArgumentError(f"`target` is {target!r}. Choose one of {', '.join(TARGETS)}.")
+        raise ArgumentError(f"{what} is {target!r}. Choose one of {', '.join(TARGETS)}.")
     return target
 
 

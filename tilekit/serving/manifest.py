@@ -89,10 +89,6 @@ def save_manifest(path: PathLike, kernels: Iterable[TileKernel] | None = None) -
     return write(path, used(kernels))
 
 
-def merge(paths: Iterable[PathLike], destination: PathLike) -> int:
-    return write(destination, [entry for path in paths for entry in read(path)])
-
-
 def write(path: PathLike, entries: Iterable[Entry]) -> int:
     return storage.save_entries(Path(path), entries, FORMAT)
 

@@ -59,6 +59,10 @@ class Settings:
                 raise ArgumentError(f"{prefix}compare uses the real GPU. Leave out {option}.")
             if not (gpu := gpu_status()):
                 raise GpuError(f"{prefix}compare needs a GPU. {gpu.reason}")
+        if settings.target:
+            modes.check_target(settings.target, f"{prefix}target")
+            if not settings.cpu:
+                raise ArgumentError(f"{prefix}target names the emulated GPU. Add {prefix}cpu.")
         if settings.exact_mma:
             settings._follow(modes.check_measured(f"{prefix}exact-mma", settings.exact_mma))
         if settings.sarif:
@@ -110,6 +114,7 @@ class CheckedRun:
             patches.item(os.environ, "TILEKIT_SANITIZE", "1")  # for child processes
         patches.enter_context(
             modes.shared(
+                target=settings.target,
                 sanitizer=self.log.sanitizer() if settings.sanitize else None,
                 orders=settings.orders,
                 padding=settings.padding,

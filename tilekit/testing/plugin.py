@@ -1,7 +1,7 @@
 """The pytest plugin's work, once one of its options is used."""
 
+import json
 import os
-import tempfile
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -90,20 +90,32 @@ class _Checks:
 
 
 class _Manifest:
+    """Only a run that passes replaces the manifest. Any other may have missed some keys."""
+
     def __init__(self, path: Path) -> None:
-        self._path, self._parts = path, list[bytes]()
+        self._path, self._entries = path, list[manifest.Entry]()
+        self._has_run_a_test, self._outcome = False, ""
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._has_run_a_test |= report.when == "call" and not report.skipped
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        if part := getattr(node, "workeroutput", {}).get("tilekit_manifest"):
-            self._parts.append(part)
+        self._entries += json.loads(getattr(node, "workeroutput", {}).get("tilekit_manifest", "[]"))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            manifest.save_manifest(own := Path(folder, "own.json"))
-            if (output := getattr(session.config, "workeroutput", None)) is not None:
-                output["tilekit_manifest"] = own.read_bytes()
-                return
-            for number, part in enumerate(self._parts):
-                Path(folder, f"{number}.json").write_bytes(part)
-            manifest.merge(Path(folder).iterdir(), self._path)
+        entries, path = self._entries + manifest.used(), self._path
+        if (output := getattr(session.config, "workeroutput", None)) is not None:
+            output["tilekit_manifest"] = json.dumps(entries)
+        elif not self._has_run_a_test:
+            self._outcome = f"no test ran, so {path} was left alone"
+        elif (session.exitstatus or not entries) and storage.holds(path, manifest.FORMAT):
+            manifest.write(path, manifest.read(path) + entries)
+            cause = "did not pass" if session.exitstatus else "launched no kernel"
+            self._outcome = f"this run {cause}, so {path} keeps its earlier entries"
+        else:
+            manifest.write(path, entries)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._outcome:
+            terminalreporter.line(f"tilekit: {self._outcome}")
