@@ -98,11 +98,13 @@ def test_waivers_are_counted_and_written_as_sarif(run):
     document = json.loads(Path("f.sarif").read_text())
     results = document["runs"][0]["results"]
     assert document["version"] == "2.1.0" and not list(Path().glob("*.bak"))
-    assert [(r["ruleId"], r.get("suppressions")) for r in results] == [
-        ("race", None),
-        ("race", [{"kind": "inSource"}]),
-        ("undefined-value", [{"kind": "external"}]),
+    assert [result["ruleId"] for result in results] == ["race"]
+    assert [(r["ruleId"], r["waived"]) for r in document["runs"][0]["properties"]["waived"]] == [
+        ("race", "by comment"),
+        ("undefined-value", "in pyproject.toml"),
     ]
+    for rule in document["runs"][0]["tool"]["driver"]["rules"]:
+        assert all(rule[key]["text"] for key in ("shortDescription", "fullDescription", "help"))
     place = results[0]["locations"][0]["physicalLocation"]
     assert (place["artifactLocation"]["uri"], place["region"]["startLine"]) == ("job.py", 4)
 
@@ -229,7 +231,7 @@ def test_the_plugin_under_xdist_and_coverage_py(pytester, monkeypatch):
         ]
     )
     assert len(manifest.read(pytester.path / "m.json")) == 3
-    assert len(json.loads((pytester.path / "f.sarif").read_text())["runs"][0]["results"]) == 2
+    assert len(json.loads((pytester.path / "f.sarif").read_text())["runs"][0]["results"]) == 1
 
     coverage = sys.executable, "-m", "coverage"
     alone = pytester.run(*coverage, "run", "--branch", "-m", "pytest", *options[:3])

@@ -11,7 +11,6 @@ from tilekit_reference.sanitizer import KINDS, Finding
 from ..support import storage
 from ..support.version import VERSION
 from .log import Log
-from .waivers import BY_COMMENT
 
 FORMAT = storage.Format(
     "SARIF log of tilekit", 1, (".sarif",), rb'\s*\{.{0,300}"driver": \{\s*"name": "tilekit"'
@@ -20,16 +19,16 @@ _ROOT = "SRCROOT"
 
 
 def save(path: Path, log: Log, root: Path) -> None:
-    """Files under `root` are named relative to it. Waived findings are marked as suppressed."""
-    results = [_result(finding, root) for finding in log.findings]
-    for finding, source in log.waived.values():
-        suppression = {"kind": "inSource" if source == BY_COMMENT else "external"}
-        results.append(_result(finding, root) | {"suppressions": [suppression]})
-    rules = [{"id": kind, "shortDescription": {"text": text}} for kind, text in KINDS.items()]
+    """Files under `root` are named relative to it."""
+    # GitHub would raise an alert for a result, even for one that is marked as suppressed.
+    waived = [
+        _result(finding, root) | {"waived": source} for finding, source in log.waived.values()
+    ]
     run = {
-        "tool": {"driver": {"name": "tilekit", "version": VERSION, "rules": rules}},
+        "tool": {"driver": {"name": "tilekit", "version": VERSION, "rules": [*map(_rule, KINDS)]}},
         "originalUriBaseIds": {_ROOT: {"uri": root.as_uri().rstrip("/") + "/"}},
-        "results": results,
+        "results": [_result(finding, root) for finding in log.findings],
+        "properties": {"waived": waived},
     }
     document = {
         "$schema": "https://json.schemastore.org/sarif-2.1.0.json",
@@ -37,6 +36,17 @@ def save(path: Path, log: Log, root: Path) -> None:
         "runs": [run],
     }
     storage.save(path, json.dumps(document, indent=1).encode() + b"\n", FORMAT)
+
+
+def _rule(name: str) -> dict[str, Any]:
+    summary, cause, cure = KINDS[name]
+    waiver = f"To accept the finding, end its line with `# tilekit: allow[{name}]`."
+    return {
+        "id": name,
+        "shortDescription": {"text": summary},
+        "fullDescription": {"text": cause},
+        "help": {"text": f"{cure} {waiver}"},
+    }
 
 
 def _result(finding: Finding, root: Path) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,14 +12,49 @@ from ..interpreter.group import Grid, Launch
 from ..ir import Location, Op
 from ..ir.elements import Array
 
+
+class Kind(NamedTuple):
+    summary: str
+    cause: str
+    cure: str
+
+
 KINDS = {
-    "out-of-bounds": "An access outside its array or slice",
-    "undefined-value": "An undefined value that has an effect",
-    "uninitialized": "Memory that nobody wrote has an effect",
-    "race": "Accesses to one element that nothing orders",
-    "overflow": "Integer overflow that decides an address, a mask or a branch",
-    "assumption": "Something that the compiler assumes is false",
-    "unwritten": "Output elements that no block wrote",
+    "out-of-bounds": Kind(
+        "An access outside its array or slice",
+        "An unchecked access, a whole tile or a slice lies outside what it belongs to.",
+        "Mask the access or leave check_bounds on, and check that indices count tiles.",
+    ),
+    "undefined-value": Kind(
+        "An undefined value that has an effect",
+        "Undetermined padding or an undefined result reaches a store, an address or a branch.",
+        "Set padding_mode, or remove the value with ct.where before it is used.",
+    ),
+    "uninitialized": Kind(
+        "Memory that nobody wrote has an effect",
+        "An element of an empty allocation is used before any kernel or the host wrote it.",
+        "Fill the array first, or leave the element out.",
+    ),
+    "race": Kind(
+        "Accesses to one element that nothing orders",
+        "Two blocks or launches touch an element, one writes it, and either may come first.",
+        "Give each block elements of its own, use atomics, or wait for the other access.",
+    ),
+    "overflow": Kind(
+        "Integer overflow that decides an address, a mask or a branch",
+        "Integer arithmetic wraps, and the result steers the kernel.",
+        "Compute in int64, or use ct.wrapping_* where wrapping is meant.",
+    ),
+    "assumption": Kind(
+        "Something that the compiler assumes is false",
+        "A value given to assume_divisible_by is not divisible, or a range's step is not positive.",
+        "Remove the assumption, or make it hold.",
+    ),
+    "unwritten": Kind(
+        "Output elements that no block wrote",
+        "An array that should be written whole keeps some of its old elements.",
+        "Check the grid, and round its size up with ct.cdiv.",
+    ),
 }
 
 
