@@ -11,6 +11,8 @@ import tilekit
 from kernels import new_add, sum_list, vectors
 from matmul import grid, matmul_kernel
 from tilekit import ArraySpec, TilekitError, tile_kernel
+from tilekit.compiler.resources import Resources
+from tilekit.inspection.gpus import MULTIPROCESSORS
 from tilekit.testing import assert_no_spills
 
 SQUARE = ArraySpec((4096, 4096), bfloat16)
@@ -137,3 +139,54 @@ def test_work_that_depends_on_data_even_of_the_same_launch():
     ticket = np.zeros(1, np.int32)
     cost = repeat[3].inspect(np.int32([1, 20, 300]), ticket, np.ones(6, np.float32)).cost
     assert cost.flops == 321 * 8 and cost.bytes_written == 4 + 6 * 4 and not ticket.any()
+
+
+@tile_kernel
+def split_decode(q, k, out, steps, SPLIT: ct.Constant[str]):
+    head, split = ct.bid(0), ct.bid(1)
+    query, acc = ct.load(q, (head, 0), (16, 128)), ct.zeros((16, 64), ct.float32)
+    first = split * steps if SPLIT == "by range" else 0
+    for step in range(first, first + steps):
+        at = step + split * steps if SPLIT == "by index" else step
+        keys = ct.load(k, (head, at, 0), (1, 64, 128)).reshape((64, 128))
+        acc = ct.mma(query, keys.transpose(), acc)
+    ct.store(out, (head, split), acc)
+
+
+@pytest.mark.parametrize(
+    ("split", "rereads"), [("by range", 0), ("by index", 0), ("not at all", 1)]
+)
+def test_blocks_that_divide_a_loop_do_not_read_it_again(split, rereads):
+    q, k = ArraySpec((128, 128), bfloat16), ArraySpec((8, 32768, 128), bfloat16)
+    report = split_decode[8, 32].inspect(q, k, ArraySpec((128, 2048), "float32"), 16, split)
+    assert [advice.kind for advice in report.advice].count("small-tile") == rereads
+
+
+@pytest.mark.parametrize(
+    ("target", "shared_kib", "blocks"),
+    [("sm_80", 41, 3), ("sm_86", 20, 4), ("sm_89", 20, 4), ("sm_90", 57, 4), ("sm_120", 20, 5)],
+)
+def test_older_gpus_reserve_shared_memory_that_a_cubin_does_not_count(target, shared_kib, blocks):
+    kernel = Resources(registers=32, stack_bytes=0, shared_bytes=shared_kib * 1024, threads=128)
+    assert MULTIPROCESSORS[target].blocks_that_fit(kernel) == blocks
+
+
+@pytest.mark.parametrize(
+    ("gpu", "sums", "teraflops"),
+    [
+        ("RTX 4090", ct.float32, 165.2),
+        ("RTX 4090", ct.float16, 330.3),
+        ("RTX 5090", ct.float32, 209.5),
+        ("L40S", ct.float32, 362),
+    ],
+)
+def test_geforce_cards_add_in_float32_at_half_their_rate(gpu, sums, teraflops):
+    @tile_kernel
+    def powers(a, SUMS: ct.Constant):
+        tile, total = ct.load(a, (0, 0), (64, 64)), ct.zeros((64, 64), SUMS)
+        for _ in range(200):
+            total = ct.mma(tile, tile, total)
+        ct.store(a, (0, 0), total.astype(a.dtype))
+
+    cost = powers[1].inspect(np.zeros((64, 64), np.float16), sums).cost
+    assert cost.flops / cost.lower_bound(gpu) / 1e12 == pytest.approx(teraflops, rel=0.02)

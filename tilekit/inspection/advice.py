@@ -185,10 +185,15 @@ def _traffic(compiled: Compiled, loop: Op, load: Op) -> tuple[int, int]:
     (view,), flow = load.named("view"), compiled.flow
     if len(views) != 1 or len(views[0].shape) != len(view.type.tile):
         return 0, 0
-    walked = (loop.regions[0].arguments[0] in flow.influences([i]) for i in load.named("index"))
-    axes = zip(walked, view.type.axes, view.type.tile, strict=False)
-    elements = math.prod(views[0].shape[axis] if walks else side for walks, axis, side in axes)
-    return elements * views[0].itemsize * math.prod(compiled.grid), views[0].span
+    counter, elements, sharing = loop.regions[0].arguments[0], 1, list(compiled.grid)
+    for index, axis, side in zip(load.named("index"), view.type.axes, view.type.tile, strict=False):
+        walks = counter in flow.influences([index])
+        elements *= views[0].shape[axis] if walks else side
+        # Where the block's id decides where its walk begins, the blocks divide the axis.
+        for value in flow.influences([index], lambda op: op.name == "next_index") if walks else ():
+            if value.op and value.op.name == "get_tile_block_id":
+                sharing[value.op.results.index(value)] = 1
+    return elements * views[0].itemsize * math.prod(sharing), views[0].span
 
 
 def _little_reuse(compiled: Compiled) -> Iterator[Advice]:

@@ -2,10 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from . import gpus
 from .gpus import Gpu
+
+if TYPE_CHECKING:
+    from tilekit_reference.interpreter.cost import Unit
 
 
 class LineCost(NamedTuple):
@@ -23,7 +26,7 @@ class Cost:
     bytes_read: int
     """Of distinct elements, as is `bytes_written`: the traffic that no cache can spare."""
     bytes_written: int
-    _flops_by_unit: Counter[str]
+    _flops_by_unit: Counter["Unit"]
     _gpu: Gpu | None
 
     @property
@@ -39,7 +42,7 @@ class Cost:
     def _bounds(self, gpu: Gpu) -> dict[str, float]:
         bounds = {"memory": (self.bytes_read + self.bytes_written) / gpu.bytes_per_second}
         for unit, flops in self._flops_by_unit.items():
-            name = "tensor cores" if unit.startswith("tensor") else "arithmetic"
+            name = "tensor cores" if unit.is_tensor else "arithmetic"
             bounds[name] = bounds.get(name, 0) + flops / gpu.flops_per_second(unit)
         return bounds
 

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,17 +27,24 @@ _ONE_FLOP = frozenset([
 _MOST_LANES = 8192
 
 
-def _flops(op: Op) -> tuple[str, int]:
+class Unit(NamedTuple):
+    """What decides the rate of an op's arithmetic."""
+
+    is_tensor: bool
+    input_bits: int
+    sums_in_float32: bool = False
+    """Block-scaled products do not count, since no GPU slows them for it."""
+
+
+def _flops(op: Op) -> tuple[Unit, int]:
     """The unit that does an op's arithmetic, and how much of it one block has."""
     if not op.operands or not isinstance(source := op.operands[0].type, Tile):
-        return "", 0
-    plain = "plain16" if source.element.bits == 16 else "plain32"
+        return Unit(False, 0), 0
+    plain = Unit(False, source.element.bits)
     if op.name.startswith("mma"):
+        tensor = Unit(True, source.element.bits, op.name == "mmaf" and op.type.element.bits == 32)
         is_plain = source.element.name in ("f32", "f64")
-        return (
-            plain if is_plain else f"tensor{source.element.bits}",
-            2 * op.type.size * source.shape[-1],
-        )
+        return plain if is_plain else tensor, 2 * op.type.size * source.shape[-1]
     if op.name in ("reduce", "scan") and source.element.format:
         return plain, source.size
     return plain, source.size * (2 if op.name == "fma" else op.name in _ONE_FLOP)
@@ -49,7 +56,7 @@ class Meter(Program, Observer):
     def __init__(self, bytecode: bytes, name: str, may_alias: bool) -> None:
         super().__init__(bytecode, name)
         self._may_alias = may_alias
-        self.flops: Counter[str] = Counter()
+        self.flops: Counter[Unit] = Counter()
         self.lines: dict[tuple[str, int], Counter[str]] = defaultdict(Counter)
         self._touched: dict[tuple[Buffer, str], Array] = {}
         self._tiles_seen: dict[Op, set[tuple[int, ...]]] = defaultdict(set)
