@@ -1,6 +1,7 @@
 """The reference backend: launches on the NumPy interpreter."""
 
 import math
+import threading
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -22,6 +23,9 @@ from ..sanitizing import Log, Waivers
 from ..support import caller
 from ..support.progress import Progress
 from .cuda import staging
+
+_latest = threading.local()
+"""What this thread's last launch leaves running on its stream, as the sanitizer sees it."""
 
 
 class _Code(Program):
@@ -70,10 +74,13 @@ def _run(program: Program, launch: Launch, arguments: Arguments) -> None:
     new_run = partial(
         Run, program.name, launch.grid, padding=padding, exact_mma=bool(mode.exact_mma)
     )
-    run = new_run(mode.seed)
+    stream = launch.stream and launch.stream.handle
+    earlier = vars(_latest).pop("unfinished", {}).get(stream, ())
+    run = new_run(mode.seed, unfinished=earlier if launch.starts_early else ())
     try:
         # The sanitizer goes last, so that the others have seen an op by the time it raises.
         interpret(program, run, arguments, [*mode.observers, sanitizer])
+        _latest.unfinished = {stream: run.trail.unfinished}
         for seed in (seed for seed in orders if seed != mode.seed):
             try:
                 interpret(program, new_run(seed, quiet=True), _copied(untouched), [sanitizer])

@@ -55,9 +55,10 @@ def install(patches: Patches, target: str | None, gpu: Gpu) -> None:
         *,
         programmatic_dependent_launch: bool = False,
     ) -> None:
+        options = {"programmatic_dependent_launch": programmatic_dependent_launch}
         if TRACER in sys.modules and is_tracing():
-            return untraced(launch)(stream, grid, kernel, args)
-        launcher = kernels.launcher(kernel, grid)
+            return untraced(launch)(stream, grid, kernel, args, **options)
+        launcher = kernels.launcher(kernel, grid).with_options(**options)
         _warn_of_host_arrays(launcher, args)
         timing.note_if_timed()
         # Kernels in the wild count on undetermined padding being finite, as it is on a GPU.

@@ -26,6 +26,8 @@ class Trail:
     """The first load that gave undetermined padding."""
     unmodelled: dict[Op, str] = field(default_factory=dict)
     """The products that `exact_mma` cannot give the GPU's bits, each with the reason."""
+    unfinished: Sequence[Any] = ()
+    """The sanitizer's record of the launches that may still run when the next one starts early."""
 
 
 @dataclass(slots=True)
@@ -40,6 +42,8 @@ class Launch:
     """Whether to leave out the kernel's printing, as when a launch is repeated on copies."""
     exact_mma: bool = False
     """Whether matrix products follow Hopper's instructions."""
+    unfinished: Sequence[Any] = ()
+    """If this launch starts early, those of the Trail of the one before it on its stream."""
     needs_unused_results: bool = False
     memory: Memory = field(default_factory=Memory)
     trail: Trail = field(default_factory=Trail)

@@ -9,10 +9,7 @@ from .ops import PURE
 from .ops.access import ADDRESS_ROLES
 
 # Blocks run their ops in program order, which satisfies every token.
-_TOKEN_ONLY = (
-    "make_token", "join_tokens", "memory_fence_alias_tko", "gdc_wait_tko",
-    "gdc_launch_dependents_tko",
-)  # fmt: skip
+_TOKEN_ONLY = ("make_token", "join_tokens", "memory_fence_alias_tko")
 _VIEWS = (
     "make_tensor_view",
     "make_partition_view",

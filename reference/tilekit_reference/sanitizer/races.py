@@ -70,8 +70,8 @@ class Races:
     ) -> None:
         """`plain` are the buffers that may get an access which is not atomic."""
         self._launch, self._report, self._ops = launch, report, ops
-        self._shadows = shadows(launch.memory.buffers, written)
-        self._can_race = any(buffer.address in self._shadows for buffer in plain)
+        self.shadows = shadows(launch.memory.buffers, written)
+        self._can_race = any(buffer.address in self.shadows for buffer in plain)
         blocks = math.prod(launch.grid)
         self._ordering = Ordering(blocks)
         self._sequences = Sequences(self._ordering)
@@ -90,14 +90,14 @@ class Races:
         wrote: Array | None = None,
     ) -> None:
         """A store comes here before it runs, with its `value`. A compare-and-swap has `wrote`."""
-        if not any(buffer.address in self._shadows for buffer in buffers):
+        if not any(buffer.address in self.shadows for buffer in buffers):
             return
         blocks, epochs = group.blocks, self._ordering.epochs[group.blocks]
         stamps = (blocks + 1) << self._block_shift | epochs << self._op_bits | self._numbers[op]
         if len(buffers) == 1 and self._record_whole_tiles(op, footprint, buffers[0], stamps):
             return
         for touch in footprint.touches():
-            if not (shadow := self._shadows.get(touch.buffer.address)):
+            if not (shadow := self.shadows.get(touch.buffer.address)):
                 continue
             elements = _Elements(op, touch, footprint.shape, stamps, value)
             parts = shadow.cells(touch.buffer, elements.offsets)
@@ -123,7 +123,7 @@ class Races:
         """The short way, for a plain access to tiles that no other block has a claim on."""
         if not isinstance(footprint, Tiles) or op.attributes["order"] != "weak":
             return False
-        shadow = self._shadows[buffer.address]
+        shadow = self.shadows[buffer.address]
         if (cells := shadow.tile_cells(buffer, footprint, len(stamps))) is None:
             return False
         if op.name not in LOADS and not _increases(cells) and len(np.unique(cells)) < len(cells):
@@ -227,7 +227,7 @@ class Races:
     def unwritten(self, buffer: Buffer) -> Array:
         """True for each element that no block has written."""
         untouched = np.ones(buffer.shape, np.bool_)
-        if shadow := self._shadows.get(buffer.address):
+        if shadow := self.shadows.get(buffer.address):
             cells = shadow.cells(buffer, buffer.offsets())[0]
             for (kind, _), plane in shadow.planes.items():
                 if kind.endswith("write"):

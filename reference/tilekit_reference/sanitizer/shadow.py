@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,12 +26,12 @@ def sparse_zeros(count: int, dtype: Any = np.int64) -> Array:
     return np.frombuffer(pages, dtype)
 
 
-def _start(buffer: Buffer) -> int:
+def start_of(buffer: Buffer) -> int:
     return buffer.flat.__array_interface__["data"][0]
 
 
 def _end(buffer: Buffer) -> int:
-    return _start(buffer) + buffer.flat.nbytes
+    return start_of(buffer) + buffer.flat.nbytes
 
 
 class _Tiling(NamedTuple):
@@ -55,10 +55,10 @@ class Shadow:
     """
 
     def __init__(self, buffers: Sequence[Buffer]) -> None:
-        start = min(map(_start, buffers))
+        self._start = start = min(map(start_of, buffers))
         self._cell_bytes = math.gcd(*(buffer.itemsize for buffer in buffers))
         self._count = (max(map(_end, buffers)) - start) // self._cell_bytes
-        self._first_cells = {id(b): (_start(b) - start) // self._cell_bytes for b in buffers}
+        self._first_cells = {id(b): (start_of(b) - start) // self._cell_bytes for b in buffers}
         self._tiling: _Tiling | None = None
         self._is_fine = False
         self.planes: dict[tuple[str, int], Array] = {}
@@ -76,6 +76,15 @@ class Shadow:
         if width == 1 and not first:
             return [offsets]
         return [offsets * width + (first + part) for part in range(width)]
+
+    def has(self, kinds: Collection[str], addresses: Array) -> Array:
+        """Whether the byte at each host address has had one of these kinds of access."""
+        self._refine()
+        cells = (addresses - self._start) // self._cell_bytes
+        found = np.zeros(cells.shape, np.bool_)
+        for (kind, _), plane in self.planes.items():
+            found |= kind in kinds and plane.take(cells, mode="clip") != 0
+        return found & (cells >= 0) & (cells < self._count)
 
     def tile_cells(self, buffer: Buffer, tiles: Tiles, lanes: int) -> Array | None:
         """The cell of each lane's tile, if cells can stay whole tiles."""
@@ -132,8 +141,8 @@ def shadows(buffers: Sequence[Buffer], written: set[int]) -> dict[int, Shadow]:
     """By buffer address, for each buffer whose memory the kernel may write."""
     groups: list[list[Buffer]] = []
     end = 0
-    for buffer in sorted((buffer for buffer in buffers if buffer.span), key=_start):
-        if _start(buffer) >= end:
+    for buffer in sorted((buffer for buffer in buffers if buffer.span), key=start_of):
+        if start_of(buffer) >= end:
             groups.append([])
         groups[-1].append(buffer)
         end = max(end, _end(buffer))

@@ -17,6 +17,7 @@ from ..ir.kinds import ATOMICS, LOADS, STORES, WRITES
 from . import bounds
 from .analysis import analyse
 from .contents import Cause, FindAllocation
+from .early_start import CONTROLS, EarlyStart
 from .findings import Judge, Reporter, first, parameter_of
 from .propagation import CLEAN, Taint, worst
 from .races import Races
@@ -51,6 +52,7 @@ class Sanitizer(Observer):
         self._taints = Taints(self._analysis, self._report)
         plain = self._analysis.accessed_plainly(launch.memory.buffers[1:])
         self._races = Races(launch, list(self._locators), written, plain, self._report)
+        self._early_start = EarlyStart(launch, self._report)
         self._undefined = UndefinedMemory(launch.memory, self._find_allocation)
         self._last_writer: dict[int, Op] = {}
         self._missed_an_item = False
@@ -58,6 +60,8 @@ class Sanitizer(Observer):
     def before(self, op: Op, group: Group, operands: Sequence[Array]) -> None:
         if op in self._locators:
             self._before_access(op, group, operands)
+        elif op.name in CONTROLS:
+            self._early_start.control(op, group)
         elif op.name == "assert":
             self._check_taint(self._of(group, op)[0], GRAVE, "a branch", op, group)
 
@@ -79,6 +83,7 @@ class Sanitizer(Observer):
             self._check_step(op, group, step)
 
     def finish(self) -> None:
+        self._early_start.finish(self._races.shadows, self._find_allocation)
         for buffer in self._launch.memory.buffers[1:]:
             names = {buffer.name, parameter_of(buffer.name)}
             self._seen.update(names)
@@ -119,6 +124,7 @@ class Sanitizer(Observer):
             message += f" (the argument has shape {buffer.shape})"
             block = group.blocks[lane]
             self._report("out-of-bounds", message, op, block, argument=buffer.name, index=index)
+        self._early_start.access(op, group, footprint, buffers)
         self._spoiled: list[tuple[Cause, Array]] = []
         held = None if op.name in STORES else self._of_memory(op, group, access)
         if op.name in WRITES:

@@ -19,6 +19,12 @@ def _grid_size(op: Op) -> Execute:
     return lambda group: np.array(group.launch.grid, np.int32)[:, None]
 
 
+@grouped("gdc_wait_tko", "gdc_launch_dependents_tko")
+def _grid_dependency(op: Op) -> Execute:
+    """Launches run one after the other here. Only the sanitizer looks at these."""
+    return lambda group: None
+
+
 @grouped("next_index")
 def _next_index(op: Op) -> Execute:
     """The counter of a `for` loop, stopped at its bound so that it cannot wrap."""
