@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import cuda.tile as ct
@@ -16,16 +17,20 @@ from cuda.tile._cext import default_tile_context
 
 from ..errors import ArgumentError, TilekitError
 from ..support.locks import fork_safe_lock
+from . import sources
 
 Options = tuple[tuple[str, Any], ...]
 """Sorted by name. A ByTarget value is a sorted tuple of (target, value)."""
 BYTECODE_VERSIONS = ("13.1", "13.2", "13.3", "13.4", "13.5")
+KERNEL_ATTRIBUTES = ("_annotated_function", "_compiler_options")
+"""What cuTile's export and its JAX call read from a ct.kernel."""
 OPTIONS = {"num_ctas": None, "num_worker_warps": None, "occupancy": None, "opt_level": 3}
 
 exporting = ContextVar("tilekit.exporting", default=BYTECODE_VERSIONS[-1])
 """The bytecode version that the front end is writing."""
 exclusive = fork_safe_lock()
 """Held by the front end and by late imports, whose own locks are not safe to fork."""
+_INSPECT_AS_IMPORTED = SimpleNamespace(**vars(inspect) | {"findsource": sources.find})
 
 
 def has_dependent_launch(version: str) -> bool:
@@ -91,7 +96,7 @@ def export(
     with_lines: bool,
 ) -> bytes:
     try:
-        inspect.findsource(inspect.unwrap(function))
+        sources.find(inspect.unwrap(function))
     except OSError:
         raise TilekitError(
             f"Python has no source code for kernel {function.__name__}, and cuTile compiles from"
@@ -129,16 +134,21 @@ def trivial_kernel(version: str, architecture: str) -> bytes:
 
 @contextmanager
 def _afresh(function: Callable[..., Any], version: str) -> Iterator[None]:
-    from cuda.tile._passes.ast2hir import get_function_hir
+    from cuda.tile._passes import ast2hir
 
     _teach_divisible_scalars()
     # cuTile keeps each parsed function with the globals that it had then. Ours never change.
     if not function.__globals__.get("__name__", "").startswith("tilekit."):
-        get_function_hir.cache_clear()
-    token = exporting.set(version)
+        ast2hir.get_function_hir.cache_clear()
+    token, ast2hir.inspect = exporting.set(version), _INSPECT_AS_IMPORTED
     try:
         yield
+    except ct.TileError as error:
+        if isinstance(error.__context__, TilekitError):  # cuTile calls ours an internal error
+            raise error.__context__ from None
+        raise
     finally:
+        ast2hir.inspect = inspect
         exporting.reset(token)
 
 

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from tilekit_reference import VERSION
 
-from ..compiler import frontend
+from ..compiler import frontend, sources
 from ..errors import RecompileError
 from ..support import caller
 from ..support.locks import fork_safe_lock
@@ -111,6 +111,7 @@ class Family:
     ) -> None:
         """One that is not `listed` is in no manifest."""
         self.function, self.parameters = function, parameters
+        sources.remember(function)
         self.is_plain_cutile = False
         """Whether it stands in for a kernel that was given to ct.launch."""
         self.ready: dict[CacheKey, Specialization] = {}
