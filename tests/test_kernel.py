@@ -1,6 +1,7 @@
 """The decorator and its arguments, on both backends."""
 
 import copy
+import io
 import linecache
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +28,7 @@ from kernels import (
     vectors,
 )
 from tilekit import ArraySpec, TilekitError, tile_kernel
+from tilekit.core.signature import signature
 
 both = pytest.mark.usefixtures("tilekit_backend")
 
@@ -397,3 +399,46 @@ def test_annotations_reach_only_what_they_reach_in_cutile():
     assert key.dtypes["around[1]"] == key.dtypes["inside[1]"] == "int32"
     with pytest.raises(TilekitError, match=r"`around\[0\]`.*beyond int32"):
         annotated[1].key((ArraySpec(2**31, "int8"), 1), (ArraySpec(2**31, "int8"), 2))
+
+
+def test_options_that_name_parameters_take_a_generator():
+    def names():
+        return (name for name in ["out"])
+
+    a, b, out = vectors(64)
+    decorate = tilekit.tile_kernel(do_not_specialize=names())
+    for add in (decorate(add_body), decorate(add_body)):
+        assert add[1].key(a, b, out).divisibility["out"]["address"] == 1
+    with tilekit.sanitize(unwritten=names(), keep_going=True) as findings:
+        add[1](a, b, out)
+    assert [finding.kind for finding in findings] == ["unwritten"]
+    with pytest.raises(tilekit.errors.ArgumentError, match="`do_not_specialize` is 3"):
+        tilekit.tile_kernel(add_body, do_not_specialize=3)
+
+
+def test_cutile_exports_a_tile_kernel_as_it_does_its_own():
+    def exported(kernel):
+        options = {"gpu_code": "sm_90", "output_format": "tileir_bytecode"}
+        ct.compilation.export_kernel(kernel, [signature(key)], output := io.BytesIO(), **options)
+        return output.getvalue()
+
+    key = (add := new_add(occupancy=2))[1].key(*vectors())
+    assert exported(add) == exported(ct.kernel(add_body, occupancy=2)) != exported(new_add())
+
+
+@pytest.mark.gpu
+def test_jax_calls_a_tile_kernel_under_jit(python):
+    pytest.importorskip("jax")
+    script = """
+        import cuda.tile as ct, jax, tilekit
+        from cuda.tile.jax import OutputPlaceholder, cutile_call
+
+        @tilekit.tile_kernel
+        def double(x, out):
+            ct.store(out, (0,), ct.load(x, (0,), (16,)) * 2)
+
+        out = OutputPlaceholder((16,), jax.numpy.float32)
+        call = jax.jit(lambda x: cutile_call((1,), double, (x, out)))
+        print(call(jax.numpy.ones(16)).sum())
+    """
+    assert python(script=script, XLA_PYTHON_CLIENT_PREALLOCATE="false").stdout == "32.0\n"

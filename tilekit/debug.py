@@ -17,6 +17,7 @@ from tilekit_reference.sanitizer import SanitizerError as SanitizerError
 from tilekit_reference.sanitizer.nonfinite import NonfiniteWatcher, StoredNonfiniteWatcher
 
 from .core import modes
+from .core.parameters import names_in
 from .errors import ArgumentError
 from .sanitizing import Log, Waivers
 
@@ -40,7 +41,7 @@ def sanitize(
     """
     if type(orders) is not int or orders < 0:
         raise ArgumentError(f"`orders` is {orders!r}. Pass a non-negative int, such as 4.")
-    names = (unwritten,) if isinstance(unwritten, str) else unwritten
+    names = unwritten if isinstance(unwritten, bool) else names_in("unwritten", unwritten)
     log, seen = Log(Waivers(), keep_going), set[str]()
     checks = {"sanitizer": log.sanitizer(names, seen), "orders": orders}
     with modes.changed(**checks), modes.shared(**checks) if keep_going else nullcontext():

@@ -16,7 +16,7 @@ from .compiler import frontend
 from .core import modes
 from .core.identity import under_its_name
 from .core.keys import CacheKey, Options
-from .core.parameters import Parameters
+from .core.parameters import Parameters, names_in
 from .core.specialization import Family
 from .errors import ArgumentError
 from .launcher import CallableGridLauncher, Launcher, parse_grid
@@ -37,6 +37,7 @@ def tile_kernel(
     `options` are those of `ct.kernel`. The parameters named in `do_not_specialize` give the
     compiler no divisibility hints, so that their values never cause a compile.
     """
+    do_not_specialize = names_in("do_not_specialize", do_not_specialize)
     if function is None:
         return functools.partial(tile_kernel, do_not_specialize=do_not_specialize, **options)
     if isinstance(function, ct.kernel):
@@ -47,8 +48,6 @@ def tile_kernel(
             f"tile_kernel takes a Python function or a ct.kernel, not {type(function).__name__}."
             " Give options by keyword."
         )
-    if isinstance(do_not_specialize, str):
-        do_not_specialize = (do_not_specialize,)
     family = Family(function, Parameters(function, do_not_specialize))
     return TileKernel(family, frontend.freeze_options(function, options))
 
@@ -106,6 +105,10 @@ class TileKernel:
         name = self._family.parameters.kernel
         raise ArgumentError(f"Kernel {name} needs a grid. Launch it as {name}[grid](...).")
 
+    @functools.cached_property
+    def _cutile(self) -> ct.kernel:
+        return ct.kernel(self._family.function, **frontend.thaw_options(self._options))
+
     def __reduce__(self) -> Any:
         """By reference, as a function is."""
         function = self._family.function
@@ -129,6 +132,11 @@ class TileKernel:
     def __repr__(self) -> str:
         function = self._family.function
         return f"<tile_kernel {function.__module__}.{function.__qualname__}>"
+
+
+# So cuTile's export and its JAX call take a tile_kernel, as they took the ct.kernel before it.
+for _name in frontend.KERNEL_ATTRIBUTES:
+    setattr(TileKernel, _name, property(operator.attrgetter(f"_cutile.{_name}")))
 
 
 def _made_again(source: Any, do_not_specialize: Collection[str], options: Options) -> TileKernel:

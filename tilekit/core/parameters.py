@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
 
 import cuda.tile as ct
@@ -53,6 +53,14 @@ def _rule(node: Any, hints: bool) -> Rule:
         static_shape=array.static_shape_dims,
         static_strides=array.static_stride_dims,
     )
+
+
+def names_in(option: str, names: Any) -> tuple[str, ...]:
+    """The parameters that an option names: one, or any iterable of them, which is read once."""
+    found = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+    if not all(isinstance(name, str) for name in found):
+        raise ArgumentError(f"`{option}` is {names!r}. Pass the names of parameters.")
+    return found
 
 
 class Binder:

@@ -18,6 +18,7 @@ from ..core.arguments import Arguments
 from ..core.backend import Backend
 from ..core.identity import under_its_name
 from ..core.keys import CacheKey
+from ..core.parameters import names_in
 from ..errors import ArgumentError, CompilerError, GpuError, RecompileError
 from ..kernel import TileKernel, split_stream
 from ..launcher import LateLauncher, Resolved
@@ -53,8 +54,8 @@ def autotune(
         raise ArgumentError(f"`configs` is {configs!r}. Pass a list of one or more tilekit.Config.")
     if filter is not None and not callable(filter):
         raise ArgumentError(f"`filter` is {filter!r}. Pass a function of the arguments by name.")
-    tolerance = Tolerance(rtol, atol, (ignore,) if isinstance(ignore, str) else tuple(ignore))
-    key = (key,) if isinstance(key, str) else key
+    tolerance = Tolerance(rtol, atol, names_in("ignore", ignore))
+    key = key if key is None or callable(key) else names_in("key", key)
 
     def decorate(kernel: TileKernel) -> Autotuner:
         if not isinstance(kernel, TileKernel) or isinstance(kernel, Autotuner):
