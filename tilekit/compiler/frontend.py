@@ -144,8 +144,11 @@ def _afresh(function: Callable[..., Any], version: str) -> Iterator[None]:
     try:
         yield
     except ct.TileError as error:
-        if isinstance(error.__context__, TilekitError):  # cuTile calls ours an internal error
-            raise error.__context__ from None
+        cause: BaseException | None = error
+        while isinstance(cause, ct.TileError):  # cuTile calls an error of ours an internal one
+            cause = cause.__cause__ or cause.__context__
+        if isinstance(cause, TilekitError):
+            raise cause from None
         raise
     finally:
         ast2hir.inspect = inspect
