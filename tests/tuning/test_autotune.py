@@ -12,6 +12,7 @@ import tilekit
 from kernels import new_add, vectors
 from tilekit import ArraySpec, Config, SanitizerError, TilekitError, autotune, tile_kernel
 from tilekit.testing import assert_configs_agree, assert_order_independent
+from tilekit.tuning import choices
 
 
 def test_any_kernel_takes_a_callable_grid(tilekit_backend):
@@ -55,6 +56,7 @@ def test_the_cpu_runs_the_first_valid_configuration_once():
         (lambda: new_bump(4, Config(WRONG=0)), r"leaves out \['TILE'\]"),
         (lambda: new_bump(key=["y"]), "`key`"),
         (lambda: new_bump(ignore=["y"]), "`ignore`"),
+        (lambda: new_bump(atol=-1), "`atol`"),
         (lambda: Config.product(TILE=4), "list of choices"),
         (lambda: new_bump()[grid](np.zeros(4), 1, TILE=4), "`TILE` is set by autotune"),
         (lambda: new_bump()[grid](np.zeros(4)), "missing.*step"),
@@ -188,3 +190,28 @@ def test_rounding_is_no_disagreement():
     q, k, v = np.random.default_rng(0).standard_normal((3, 1, 300, 32)).astype(np.float16)
     kernel = autotune(Config.product(BM=[16, 128], BN=[16, 64]))(attention.attention_kernel)
     assert_configs_agree(kernel, attention.grid, q, k, v, np.zeros_like(q), 0.5, 32)
+
+
+def test_a_generator_names_the_key():
+    assert question(new_bump(key=iter(["x"])), np.zeros(9)) == question(
+        new_bump(key="x"), np.zeros(9)
+    )
+
+
+def test_a_choice_that_another_call_cannot_use_is_passed_over(tilekit_backend):
+    @autotune(Config.product(TILE=[8, 16, 64]), key=["x"])
+    @tile_kernel
+    def fill(x, N: ct.Constant[int], TILE: ct.Constant[int]):
+        ct.static_assert(N % TILE == 0)
+        ct.store(x, (ct.bid(0),), ct.ones((TILE,), x.dtype))
+
+    gpu = tilekit.gpu_status()
+    choice = choices.Choice(gpu.name or "H200", gpu.architecture or "sm_90", "TILE=64")
+    choices.remember(question(fill, np.zeros(128), 128), choice)
+    for n in (128, 80, 128, 72):
+        x = np.zeros(n)
+        assert fill[grid].config(x, n).TILE in {128: [64], 80: [8, 16], 72: [8]}[n]
+        fill[grid](x, n)
+        assert (x == 1).all()
+    with pytest.raises(TilekitError, match="No configuration of fill works"):
+        fill[grid](np.zeros(100), 100)

@@ -24,10 +24,10 @@ from ..kernel import TileKernel, split_stream
 from ..launcher import LateLauncher, Resolved
 from . import choices
 from .choices import Choice
-from .comparison import Tolerance
 from .configs import Config
 from .space import Key, Question, Space, Values, Variant, bucket
 from .stand_ins import StandIns
+from .tolerance import Tolerance
 from .trials import TuningReport
 
 _MOST_GUESSES = 4096
@@ -54,7 +54,7 @@ def autotune(
         raise ArgumentError(f"`configs` is {configs!r}. Pass a list of one or more tilekit.Config.")
     if filter is not None and not callable(filter):
         raise ArgumentError(f"`filter` is {filter!r}. Pass a function of the arguments by name.")
-    tolerance = Tolerance(rtol, atol, names_in("ignore", ignore))
+    tolerance = Tolerance(rtol, atol, names_in("ignore", ignore)).checked()
     key = key if key is None or callable(key) else names_in("key", key)
 
     def decorate(kernel: TileKernel) -> Autotuner:
@@ -162,7 +162,7 @@ class TunedLauncher(LateLauncher):
 
     def config(self, /, *args: Any, **kwargs: Any) -> Config:
         """The configuration that these arguments get if nothing is tuned now."""
-        return self._choose(self._kernel._space.values(args, kwargs), may_tune=False).config
+        return self._choose(self._kernel._space.values(args, kwargs), may_tune=False)[0].config
 
     def tune(self, /, *args: Any, **kwargs: Any) -> TuningReport:
         """Tunes for these arguments, whatever was chosen before, and leaves them as they are."""
@@ -184,17 +184,41 @@ class TunedLauncher(LateLauncher):
         ]
 
     def _resolve(self, args: tuple[Any, ...], kwargs: Values, to_run: bool = False) -> Resolved:
-        values = self._kernel._space.values(args, kwargs)
-        return self._with(self._choose(values, may_tune=to_run), values)
+        return self._choose(self._kernel._space.values(args, kwargs), may_tune=to_run)[1]
 
     def _with(self, variant: Variant, values: Values) -> Resolved:
         both = values | variant.values
         return self._plain(variant.kernel, both), *self._kernel._space.call(both)
 
-    def _choose(self, values: Values, may_tune: bool) -> Variant:
-        tuner, space = self._kernel, self._kernel._space
+    def _choose(self, values: Values, may_tune: bool) -> tuple[Variant, Resolved]:
+        space, stand_ins = self._kernel._space, self._kernel._stand_ins
         arguments, variants = space.describe(values), space.suitable(values)
         backend = backends.resolve_for_warmup(arguments.device, self._stream)[-1]
+
+        def may_compile() -> bool:
+            is_on_gpu = isinstance(backend, CudaBackend) and backend.multiprocessors()
+            is_captured = is_on_gpu and self._is_capturing(backend, arguments)
+            return may_tune and not (freezing.blocks or is_captured)
+
+        while True:
+            variant = self._choose_among(variants, values, arguments, backend, may_tune)
+            call = self._with(variant, values)
+            if len(variants) == 1 or stand_ins.suits(
+                variant, call, arguments, backend, may_compile
+            ):
+                return variant, call
+            # It was chosen for another call with this tuning key. Go on as if it were filtered out.
+            variants = [other for other in variants if other is not variant]
+
+    def _choose_among(
+        self,
+        variants: list[Variant],
+        values: Values,
+        arguments: Arguments,
+        backend: Backend,
+        may_tune: bool,
+    ) -> Variant:
+        tuner, space = self._kernel, self._kernel._space
         question = space.question(values, arguments, variants)
         if not isinstance(backend, CudaBackend) or not backend.multiprocessors():
             stored = [variant for _, variant in self._stored(question, variants, backend)]
@@ -251,7 +275,7 @@ class TunedLauncher(LateLauncher):
         variant = self._kernel._stand_ins.warm(preferred, variants, resolve, backend)
         return variant, variant in own or not has_compiler
 
-    def _is_capturing(self, backend: CudaBackend, arguments: Arguments) -> bool:
+    def _is_capturing(self, backend: Any, arguments: Arguments) -> bool:
         with driver.on_device(backend.device):
             return driver.is_capturing(
                 streams.choose(self._stream, arguments.views, backend.device)
