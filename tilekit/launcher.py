@@ -131,7 +131,7 @@ class Launcher:
         launch = self._request(arguments)
         if 0 in self._grid:
             return
-        for watcher in watchers if args else ():
+        for watcher in watchers if args and not modes.current.get().is_unwatched else ():
             watcher(launch, args or ())
         code = self._backend(arguments).launch(launch)
         for mark, written in write_marks(convention.outputs(arguments, code.written)):

@@ -10,7 +10,7 @@ import pytest
 import tilekit
 from tilekit.core import modes
 from tilekit.testing import rounding
-from tilekit.testing.replay import beyond_tolerance
+from tilekit.tuning.tolerance import Tolerance
 
 
 @tilekit.tile_kernel
@@ -33,10 +33,10 @@ def test_rounding_noise_covers_cancellation_and_little_else(cancels):
 
     ours, other = gradient(), y * (dy - (y * dy).cumsum(1)[:, -1:])  # added up one by one
     noise = rounding.noise(ours, [gradient(partial(rounding.Jitter, way)) for way in (1, -1)])
-    assert (beyond_tolerance(ours, other) <= noise).all()
+    assert (Tolerance().excess(ours, other) <= noise).all()
     if cancels:
-        assert beyond_tolerance(ours, other).any()
-    assert (beyond_tolerance(ours, other + y * 1e-4) > noise).any()
+        assert Tolerance().excess(ours, other).any()
+    assert (Tolerance().excess(ours, other + y * 1e-4) > noise).any()
 
 
 def test_without_a_gpu_it_says_so(python):

@@ -39,6 +39,8 @@ class Modes:
     """Without such a choice it is huge, not NaN."""
     exact_mma: str | None = None
     """The architecture whose matrix products the reference backend follows bit for bit."""
+    is_unwatched: bool = False
+    """The launch is tilekit's own business, which no check or report of the user's should see."""
     dry: bool = False
     """Launches do nothing, while torch traces shapes through a custom op."""
 
@@ -71,7 +73,8 @@ def shared(**changes: Any) -> Iterator[None]:
 
 def effective() -> Modes:
     """This thread's modes. Where it has made no choice, the latest shared one holds."""
-    mode = current.get()
+    if (mode := current.get()).is_unwatched:
+        return Modes(mode.backend, is_unwatched=True)
     for other in reversed(_shared[:]):
         is_paused = os.environ.get("TILEKIT_SANITIZE") in ("", "0")  # as one test may ask
         checker = mode if mode.sanitizer or is_paused else other
@@ -89,7 +92,8 @@ def effective() -> Modes:
 
 
 def is_sanitizing() -> bool:
-    return bool(effective().sanitizer) or os.environ.get("TILEKIT_SANITIZE", "0") not in ("", "0")
+    mode, is_asked = effective(), os.environ.get("TILEKIT_SANITIZE", "0") not in ("", "0")
+    return bool(mode.sanitizer) or (is_asked and not mode.is_unwatched)
 
 
 def observing(make_observer: MakeObserver) -> AbstractContextManager[None]:

@@ -13,8 +13,9 @@ from ..core import modes
 from ..errors import ArgumentError
 from ..kernel import TileKernel
 from ..launcher import resolved
+from ..tuning.tolerance import Tolerance
 from . import recordings
-from .replay import Replay, Results, beyond_tolerance
+from .replay import Replay, Results
 
 _FP8_HINT = (
     "This kernel has an FP8 mma, which Hopper adds up in fewer bits than float32. To compare with"
@@ -48,7 +49,7 @@ class _Launch(Replay):
         atol: float | None,
     ) -> None:
         for name, other in theirs.items():
-            if (excess := beyond_tolerance(ours[name], other, rtol, atol)).any():
+            if (excess := Tolerance(rtol, atol).excess(ours[name], other)).any():
                 raise AssertionError(self.difference(name, excess, ours[name], other, labels))
 
 

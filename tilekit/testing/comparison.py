@@ -31,9 +31,10 @@ from ..core.arguments import Arguments, Scalar
 from ..emulation.cutile_on_cpu import PlainKernels
 from ..emulation.patches import Patches
 from ..kernel import Launcher
+from ..tuning.tolerance import Tolerance
 from . import rounding
 from .kernel_coverage import Kernel
-from .replay import Replay, Results, beyond_tolerance
+from .replay import Replay, Results
 
 AGREE, DIFFER = "agree", "DIFFER"
 _WITHIN_NOISE = "agree within rounding noise"
@@ -102,7 +103,8 @@ class Comparison:
 
         def launch_own(launcher: Launcher, arguments: Arguments, *more: Any) -> None:
             submit = partial(own_launch, launcher, arguments, *more)
-            if arguments.device < 0 or modes.forced_backend() == "reference":
+            is_on_cpu = arguments.device < 0 or modes.forced_backend() == "reference"
+            if is_on_cpu or modes.current.get().is_unwatched:
                 return submit()
             return self._watch(launcher, arguments, submit)
 
@@ -177,7 +179,7 @@ class Comparison:
 
 def _verdict(replay: Replay, ours: Results, theirs: Results, tally: Tally) -> str:
     changed = (name for name in ours if ours[name].tobytes() != theirs[name].tobytes())
-    excesses = {name: beyond_tolerance(ours[name], theirs[name]) for name in changed}
+    excesses = {name: Tolerance().excess(ours[name], theirs[name]) for name in changed}
     if not (excesses := {name: excess for name, excess in excesses.items() if excess.any()}):
         return AGREE
     try:
@@ -191,7 +193,7 @@ def _verdict(replay: Replay, ours: Results, theirs: Results, tally: Tally) -> st
             if not (excess := np.maximum(excess - noise, 0)).any():
                 continue
             with modes.schedule(0 if math.prod(replay.launcher._grid) < 64 else 1):
-                if beyond_tolerance(ours[name], replay.run("reference")[name]).any():
+                if Tolerance().excess(ours[name], replay.run("reference")[name]).any():
                     outcome = f"left out (`{name}` depends on the order of blocks)"
                     continue
             text = replay.difference(name, excess, ours[name], theirs[name], _LABELS)

@@ -22,7 +22,7 @@ from ..launcher import Launcher
 from ..tuning import comparison
 from ..tuning.autotuner import Autotuner
 from ..tuning.bench import POISON
-from ..tuning.comparison import Tolerance
+from ..tuning.tolerance import OTHER_CONFIG, Tolerance
 from ..tuning.trials import no_configuration_works
 
 
@@ -45,7 +45,7 @@ def assert_configs_agree(
     own, space = kernel._tolerance, kernel._space
     tolerance = Tolerance(
         own.rtol if rtol is None else rtol, own.atol if atol is None else atol, own.ignored
-    )
+    ).checked()
     values = space.values(args, kwargs)
     # Only winners belong in a manifest, so these runs get a family of their own.
     family = Family(kernel._family.function, kernel._family.parameters, listed=False)
@@ -98,22 +98,15 @@ def _run(
 
 
 def _difference(first: View, other: View, tolerance: Tolerance) -> str | None:
-    if first is other:
+    if first is other or not first.span:
         return None
-    blocks, args = comparison.call(
-        first, other, counts := np.zeros(comparison.BLOCKS, np.int32), tolerance
-    )
-    with modes.changed(backend="reference", sanitizer=None, observers=()):
-        comparison.count_differences[blocks].warmup(*args)
-        comparison.count_differences[blocks](*args)
+    with modes.changed(backend="reference"):
+        comparison.compare(first, other, counts := np.zeros(comparison.BLOCKS, np.int32), tolerance)
     if not counts.any():
         return None
-    a, b = (view.on_host().astype(np.float64) for view in (first, other))
-    with np.errstate(all="ignore"):
-        gap = np.where(
-            (a == b) | (np.isnan(a) & np.isnan(b)), 0, np.nan_to_num(abs(a - b), nan=np.inf)
-        )
-    index = tuple(map(int, np.unravel_index(gap.argmax(), gap.shape)))
+    a, b = first.on_host(), other.on_host()
+    excess = tolerance._replace(atol=tolerance.atol or 0).excess(a, b, OTHER_CONFIG)
+    index = tuple(map(int, np.unravel_index(excess.argmax(), excess.shape)))
     return (
         f"{counts.sum()} element(s) of `{first.name}`. The worst is element {index}: {b[index]}"
         f" against {a[index]}. An element that is never written reads as NaN or -1"

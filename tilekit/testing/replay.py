@@ -13,12 +13,8 @@ from ..backends.cuda import staging
 from ..core import modes
 from ..core.arguments import Arguments
 from ..kernel import Launcher
-from .values import is_float
 
 Results = dict[str, np.ndarray]
-
-_TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
-_FP8_TOLERANCE = 0.25
 
 
 class Replay:
@@ -64,20 +60,3 @@ class Replay:
             f" elements of `{name}` differ. The worst is element {index}: {ours[index]}"
             f" {labels[0]}, {theirs[index]} {labels[1]}; {self.writer(name, index)}"
         )
-
-
-def beyond_tolerance(
-    a: np.ndarray, b: np.ndarray, rtol: float | None = None, atol: float | None = None
-) -> np.ndarray:
-    """How far each pair of elements is beyond the tolerance."""
-    default = _TOLERANCES.get(a.dtype.name, _FP8_TOLERANCE) if is_float(a.dtype) else 0
-    with np.errstate(all="ignore"):
-        x, y = a.astype(np.float64), b.astype(np.float64)
-        same = (x == y) | (np.isnan(x) & np.isnan(y)) if is_float(a.dtype) else a == b
-        # Rounding errors of a sum scale with its terms, not with a result that cancels.
-        typical = np.median(np.abs(x[np.isfinite(x)])) if default and np.isfinite(x).any() else 0
-        allowed = (default if rtol is None else rtol) * np.abs(x)
-        allowed = allowed + (default * typical if atol is None else atol)
-        error = np.maximum(np.abs(x - y), not is_float(a.dtype))
-        excess = np.where(np.isfinite(error), np.maximum(error - allowed, 0), np.inf)
-    return np.where(same, 0, excess)

@@ -2,25 +2,53 @@
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import cuda.tile as ct
 
-from ..arrays import View
+from ..arrays import Stream, View
+from ..core import modes
 from ..kernel import tile_kernel
+from .tolerance import FILL_WIDTH, FILLS, OTHER_CONFIG, OUTLIER, Tolerance, allowed_gap
 
 BLOCKS, _ROWS, _NEIGHBOURS = 512, 16, 128
-_TOLERANCES = {"float64": 1e-9, "float32": 1e-3, "float16": 1e-2, "bfloat16": 4e-2}
-_FP8_TOLERANCE = 0.25
+_OCTAVES, _HALVINGS = 2048.0, 15
+"""A search for a median spans so many powers of two each way, and ends within a fifth of one."""
 
 
-class Tolerance(NamedTuple):
-    rtol: float | None = None
-    atol: float | None = None
-    ignored: tuple[str, ...] = ()
+def _load(array: ct.Array, positions: ct.Tile) -> ct.Tile:
+    """The elements in C order, and zeros past the last."""
+    index: tuple[ct.Tile, ...] = ()
+    for axis in ct.static_iter(range(array.ndim - 1, 0, -1)):
+        index, positions = (positions % array.shape[axis], *index), positions // array.shape[axis]
+    return ct.gather(array, (positions, *index))
 
-    def covers(self, view: View) -> bool:
-        return view.name.partition("[")[0].partition(".")[0] not in self.ignored
+
+def _count(mask: ct.Tile) -> ct.Tile:
+    return ct.sum(mask.astype(ct.int32), axis=1, keepdims=True)
+
+
+def _finite(values: ct.Tile) -> ct.Tile:
+    return ct.where(abs(values) < math.inf, abs(values), 0)
+
+
+def _typical(x: ct.Tile, y: ct.Tile) -> ct.Tile:
+    """The mean magnitude in each row of `x`, with fills and outliers brought down to the rest."""
+    either = max(_finite(x), _finite(y))
+    rest = either > 0
+    for _ in ct.static_iter(range(FILLS)):
+        largest = ct.max(ct.where(rest, either, 0), axis=1, keepdims=True)
+        lower = rest & (either < largest * (1 - FILL_WIDTH))
+        rest = ct.where(_count(lower) > 0, lower, rest)
+    octaves, step = ct.log2(either).astype(ct.float32), _OCTAVES
+    median = ct.full((_ROWS, 1), -_OCTAVES, ct.float32)
+    for _ in range(_HALVINGS):
+        is_below = 2 * _count(rest & (octaves >= median + step)) >= _count(rest)
+        median, step = ct.where(is_below, median + step, median), step / 2
+    # What two configurations round differently was computed, so it is no outlier.
+    ceiling = ct.where(rest & (x != y), math.inf, OUTLIER * ct.exp2(median.astype(x.dtype)))
+    shares = min(_finite(x), ceiling) / ct.maximum(_count(_finite(x) > 0), 1).astype(x.dtype)
+    return ct.sum(shares, axis=1, keepdims=True)
 
 
 @tile_kernel(do_not_specialize=("ours", "theirs", "counts", "tiles"))
@@ -29,43 +57,62 @@ def count_differences(
     theirs: ct.IndexedWithInt64,
     counts: ct.Array,
     tiles: int,
-    rtol: float,
-    atol: float,
-    by_neighbours: float,
+    BOUNDS: ct.Constant[tuple[float, float, float]],
     IS_FLOAT: ct.Constant[bool],
 ) -> None:
-    """An element's rounding error scales with its terms, for which its neighbours stand."""
-    wide = ct.float64 if ours.dtype == ct.float64 else ct.float32
-    shape, size = (_ROWS, _NEIGHBOURS), (_ROWS * _NEIGHBOURS,)
-    count = ct.zeros(shape, ct.int32)
+    wide = ct.float32 if IS_FLOAT and ours.dtype != ct.float64 else ct.float64
+    lanes = ct.arange(_ROWS * _NEIGHBOURS, dtype=ct.int64).reshape((_ROWS, _NEIGHBOURS))
+    count = ct.zeros((_ROWS, 1), ct.int32)
     for tile in range(ct.bid(0), tiles, ct.num_blocks(0)):
-        a = ct.load(ours, (tile,), size, padding_mode=ct.PaddingMode.ZERO).reshape(shape)
-        b = ct.load(theirs, (tile,), size, padding_mode=ct.PaddingMode.ZERO).reshape(shape)
+        positions = ct.astype(tile, ct.int64) * (_ROWS * _NEIGHBOURS) + lanes
+        a, b = _load(ours, positions), _load(theirs, positions)
         x, y = a.astype(wide), b.astype(wide)
-        counted = (abs(x) < math.inf) & (x != 0)
-        total = ct.sum(ct.where(counted, abs(x), 0) / _NEIGHBOURS, axis=1, keepdims=True)
-        share = ct.sum(counted.astype(wide), axis=1, keepdims=True) / _NEIGHBOURS
-        allowed = rtol * abs(x) + atol + by_neighbours * total / ct.maximum(share, 1e-6)
-        gap = abs(x - y)
         if IS_FLOAT:
-            same = (x == y) | ((x != x) & (y != y)) | ((gap <= allowed) & (gap < math.inf))
-        else:
-            same = (a == b) | (gap < allowed)
-        count += ct.where(same, 0, 1)
+            differs, gap = (x != y) & ((x == x) | (y == y)), abs(x - y)
+        else:  # a float would round the integers before their difference
+            differs = a != b
+            gap = ct.wrapping_sub(max(a, b).astype(ct.uint64), min(a, b).astype(ct.uint64))
+            gap = gap.astype(wide)
+        differs = differs & ~((gap <= allowed_gap(BOUNDS, abs(x), 0.0)) & (gap < math.inf))
+        if BOUNDS[2] > 0 and ct.sum(_count(differs)) > 0:
+            allowed = allowed_gap(BOUNDS, abs(x), _typical(x, y))
+            differs = differs & ~((gap <= allowed) & (gap < math.inf))
+        count += _count(differs)
     ct.store(counts, (ct.bid(0),), ct.sum(count))
+
+
+def _in_memory_order(view: View) -> View:
+    """The same elements, with as few axes as their layout allows."""
+    shape, strides = list[int](), list[int]()
+    for stride, extent in sorted(zip(view.strides, view.shape, strict=True), reverse=True):
+        if stride and extent > 1:
+            outer = 1
+            if strides and strides[-1] == stride * extent:
+                outer, _ = shape.pop(), strides.pop()
+            shape.append(outer * extent)
+            strides.append(stride)
+    layout: dict[str, Any] = {"shape": tuple(shape or [1]), "strides": tuple(strides or [1])}
+    dtype = "uint8" if view.dtype == "bool_" else view.dtype
+    return replace(view, **layout, dtype=dtype, owner=(view.owner,))
 
 
 def call(
     ours: View, theirs: View, counts: Any, tolerance: Tolerance
 ) -> tuple[int, tuple[Any, ...]]:
-    """The grid and the arguments that compare two arrays of one layout, gaps and all."""
-    length, dtype = ours.span // ours.itemsize, "uint8" if ours.dtype == "bool_" else ours.dtype
-    flat = [
-        replace(v, shape=(length,), strides=(1,), dtype=dtype, owner=(v.owner,))
-        for v in (ours, theirs)
-    ]
-    is_float, tiles = "float" in dtype, -(-length // (_ROWS * _NEIGHBOURS))
-    default = _TOLERANCES.get(dtype, _FP8_TOLERANCE) if is_float else 0.0
-    rtol = default if tolerance.rtol is None else tolerance.rtol
-    bounds = (rtol, 0.0, rtol) if tolerance.atol is None else (rtol, tolerance.atol, 0.0)
-    return min(tiles, BLOCKS), (*flat, counts, tiles, *map(float, bounds), is_float)
+    """The grid and the arguments that compare two arrays of one layout."""
+    ours, theirs = _in_memory_order(ours), _in_memory_order(theirs)
+    tiles = -(-math.prod(ours.shape) // (_ROWS * _NEIGHBOURS))
+    bounds = tuple(tolerance.bounds(ours.dtype, OTHER_CONFIG))
+    return min(tiles, BLOCKS), (ours, theirs, counts, tiles, bounds, "float" in ours.dtype)
+
+
+def compare(
+    ours: View, theirs: View, counts: Any, tolerance: Tolerance, stream: Stream | None = None
+) -> int:
+    """Returns how many of `counts` it filled, each with a number of elements that differ."""
+    blocks, args = call(ours, theirs, counts, tolerance)
+    with modes.changed(is_unwatched=True):
+        launcher = count_differences[blocks]._on(stream)
+        launcher.warmup(*args)  # which `frozen` allows
+        launcher(*args)
+    return blocks

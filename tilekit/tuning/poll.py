@@ -4,10 +4,9 @@ import numpy as np
 
 from ..arrays import Stream, View, require
 from ..backends.cuda import staging
-from ..core import modes
 from . import comparison
 from .bench import Bench
-from .comparison import Tolerance
+from .tolerance import Tolerance
 from .trials import Candidate
 
 _MOST_CAMPS = 4
@@ -57,11 +56,7 @@ class Poll:
     def _difference(self, results: dict[View, View]) -> str | None:
         counts, stream = self._device_counts, Stream(self.bench.stream)
         for view in self.outputs:
-            blocks, args = comparison.call(results[view], view, counts, self.tolerance)
-            with modes.changed(sanitizer=None, observers=()):
-                launcher = comparison.count_differences[blocks]._on(stream)
-                launcher.warmup(*args)  # which `frozen` allows
-                launcher(*args)
+            blocks = comparison.compare(results[view], view, counts, self.tolerance, stream)
             staging.copier(stream.handle)(self._counts.ctypes.data, counts.address, counts.span)
             if different := int(self._counts[:blocks].sum()):
                 return f"in {different} element(s) of `{view.name}`"

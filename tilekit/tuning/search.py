@@ -22,9 +22,9 @@ from ..support import caller, parallel
 from ..support.progress import Progress
 from . import comparison
 from .bench import Bench
-from .comparison import Tolerance
 from .poll import Poll
 from .space import Question, Variant
+from .tolerance import Tolerance
 from .trials import Candidate, Trial, TuningReport, no_configuration_works
 
 _COMPILE_SECONDS = 60.0
@@ -107,7 +107,7 @@ class Search:
             for view in convention.arrays_at(arguments, cubin.written):
                 if view.span and view.dtype not in compared:  # ready by the time it is needed
                     compared.add(view.dtype)
-                    _compile_comparison(view, self.backend)
+                    _compile_comparison(view, self.tolerance, self.backend)
 
         def attempt_all(outcome: str) -> None:
             step = partial(prepare, is_last_resort=outcome == "dropped")
@@ -162,9 +162,9 @@ class Search:
             return _race(bench, {c: launches[c] for c in agreed if c.trial.outcome == "timed"})
 
 
-def _compile_comparison(view: View, backend: CudaBackend) -> None:
-    spec = require("ours", ArraySpec((1,), view.dtype))
-    _, args = comparison.call(spec, spec, ArraySpec((1,), "int32"), Tolerance())
+def _compile_comparison(view: View, tolerance: Tolerance, backend: CudaBackend) -> None:
+    spec = require("ours", ArraySpec(view.shape, view.dtype, strides=view.strides))
+    _, args = comparison.call(spec, spec, ArraySpec((1,), "int32"), tolerance)
     key = comparison.count_differences[1].key(*args)
     comparison.count_differences._family.get(key).build(backend.target, backend.compile)
 

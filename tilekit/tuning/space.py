@@ -1,8 +1,11 @@
 """A kernel with its configurations: which of them suit a call, and which calls share a choice."""
 
+import dataclasses
 import hashlib
 import inspect
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from enum import Enum
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -35,8 +38,22 @@ class Variant:
         self.kernel = TileKernel(base._family, TileKernel.replace_hints(base, **options)._options)
         self.values = dict(config) | {name: config.get(name, defaults.get(name)) for name in tuned}
         set_here = sorted((name, self.values[name]) for name in tuned)
-        self.label = ", ".join(f"{n}={v!r}" for n, v in (*set_here, *self.kernel._options))
+        settings = (*set_here, *self.kernel._options)
+        self.label = ", ".join(f"{name}={value!r}" for name, value in settings)
         """Reads the same in every process."""
+        self.spelled_out = ", ".join(f"{name}={_spelled_out(value)}" for name, value in settings)
+
+
+def _spelled_out(value: Any) -> str:
+    """Differs for any two values that differ, which their reprs need not."""
+    if isinstance(value, Enum):
+        return f"{type(value).__qualname__}.{value.name}"
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
+        return type(value).__qualname__ + _spelled_out(fields)
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(_spelled_out, value))})"
+    return f"array at {id(value):#x}" if hasattr(value, "__dlpack__") else repr(value)
 
 
 class Question(NamedTuple):
@@ -73,7 +90,10 @@ class Space:
                 f"`key` names {sorted(unknown)}. Choose from {list(self.binder.names)}."
             )
         variants = (Variant(kernel, config, self.tuned) for config in configs)
-        self.variants = list({variant.label: variant for variant in variants}.values())
+        self.variants = list({variant.spelled_out: variant for variant in variants}.values())
+        labels = Counter(variant.label for variant in self.variants)
+        for variant in self.variants:
+            variant.label = variant.label if labels[variant.label] == 1 else variant.spelled_out
         self._digests: dict[tuple[Variant, ...], str] = {}
 
     def values(self, args: tuple[Any, ...], kwargs: Values) -> Values:

@@ -52,7 +52,7 @@ class CudaBackend(Backend):
 
     def launch(self, launch: Launch) -> Cubin:
         mode = modes.current.get()
-        if (mode.sanitizer or mode.observers) and not modes.forced_backend():
+        if (mode.sanitizer or mode.observers) and not (mode.is_unwatched or modes.forced_backend()):
             caller.warn(_UNWATCHED)
         arguments, device = launch.arguments, self.device
         stream = streams.choose(launch.stream, arguments.views, device)
