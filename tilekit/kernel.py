@@ -3,14 +3,13 @@
 import functools
 import inspect
 import operator
-import sys
 from collections.abc import Callable, Collection
 from importlib import import_module
 from typing import Any, overload
 
 import cuda.tile as ct
 
-from .arrays import TRACER, Stream, is_tracing, parse_stream, untraced
+from .arrays import Stream, is_tracing, parse_stream, untraced
 from .backends.cuda.shortcuts import Shortcuts
 from .compiler import frontend
 from .core import modes
@@ -79,7 +78,7 @@ class TileKernel:
         )
 
     def __getitem__(self, config: Any) -> Any:
-        if TRACER in sys.modules and is_tracing():
+        if is_tracing():
             return untraced(self.__getitem__)(config)
         if type(config) is int or (type(config) is tuple and _INT.issuperset(map(type, config))):
             return self._launchers.get(config) or self._launcher(config)

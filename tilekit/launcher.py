@@ -2,13 +2,12 @@
 
 import functools
 import operator
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from . import backends
-from .arrays import TRACER, Stream, Watch, is_tracing, untraced, write_marks
+from .arrays import Stream, Watch, is_tracing, untraced, write_marks, written_addresses
 from .backends.cuda.shortcuts import MISSES, Shortcuts
 from .core import convention, modes
 from .core.arguments import Arguments
@@ -64,7 +63,7 @@ class Launcher:
         self._shortcuts = kernel._shortcuts[starts_early] if is_ordinary else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        if TRACER in sys.modules and is_tracing():
+        if is_tracing():
             return untraced(self.__call__)(*args, **kwargs)
         if kwargs or len(args) != self._arity:
             try:
@@ -77,9 +76,9 @@ class Launcher:
                     return None
             except MISSES:
                 pass
-        if not modes.current.get().dry:
-            self._launch(self._describe(args), args)
-        return None
+        if skip := modes.current.get().dry:
+            return skip(self._kernel._family, lambda bound, _: self._describe(bound), args, {})
+        return self._launch(self._describe(args), args)
 
     def with_options(self, *, programmatic_dependent_launch: bool = False) -> "Launcher":
         """This launch, allowed to start before the kernel ahead of it on its stream has ended."""
@@ -90,6 +89,8 @@ class Launcher:
 
     def warmup(self, /, *args: Any, **kwargs: Any) -> CacheKey:
         """Compiles and loads what these arguments need, and launches nothing."""
+        if modes.current.get().dry:
+            return None  # type: ignore[return-value]
         arguments = self._arguments(args, kwargs)
         for backend in backends.resolve_for_warmup(arguments.device, self._stream):
             backend.check_grid(self._grid)
@@ -98,6 +99,8 @@ class Launcher:
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], None]:
         """A callable that launches with these arguments, which it keeps alive, already packed."""
+        if modes.current.get().dry:
+            return functools.partial(self, *args, **kwargs)
         arguments = self._arguments(args, kwargs)
         launch, watch = self._request(arguments), Watch(arguments.views)
         for view in arguments.views:
@@ -134,16 +137,18 @@ class Launcher:
         for watcher in watchers if args and not modes.current.get().is_unwatched else ():
             watcher(launch, args or ())
         code = self._backend(arguments).launch(launch)
-        for mark, written in write_marks(convention.outputs(arguments, code.written)):
+        for mark, written in write_marks(outputs := convention.outputs(arguments, code.written)):
             mark(written)
+        if (log := written_addresses.get()) is not None:  # also for another library's view
+            log += [view.address for view in outputs]
         if args and self._shortcuts:
             self._shortcuts.learn(args, launch, code)
 
     def _launch_again(self, arguments: Arguments, watch: Watch) -> None:
-        if TRACER in sys.modules and is_tracing():
+        if is_tracing():
             return untraced(self._launch_again)(arguments, watch)
         watch.check()
-        return self._launch(arguments)
+        return None if modes.current.get().dry else self._launch(arguments)
 
     def _backend(self, arguments: Arguments) -> Backend:
         backend = backends.resolve(arguments.device, self._stream)
@@ -173,9 +178,11 @@ class LateLauncher(ABC):
         return launcher
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        if TRACER in sys.modules and is_tracing():
+        if is_tracing():
             untraced(self.__call__)(*args, **kwargs)
-        elif not modes.current.get().dry:
+        elif skip := modes.current.get().dry:
+            skip(self._kernel._family, self._arguments, args, kwargs)
+        else:
             launcher, args, kwargs = self._resolve(args, kwargs, to_run=True)
             launcher(*args, **kwargs)
 
@@ -184,15 +191,22 @@ class LateLauncher(ABC):
         launcher._starts_early = bool(programmatic_dependent_launch)
         return launcher
 
-    def key(self, /, *args: Any, **kwargs: Any) -> CacheKey:
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         launcher, args, kwargs = self._resolve(args, kwargs)
-        return launcher.key(*args, **kwargs)
+        return launcher._arguments(args, kwargs)
+
+    def key(self, /, *args: Any, **kwargs: Any) -> CacheKey:
+        return self._arguments(args, kwargs).key
 
     def warmup(self, /, *args: Any, **kwargs: Any) -> CacheKey:
+        if modes.current.get().dry:
+            return None  # type: ignore[return-value]
         launcher, args, kwargs = self._resolve(args, kwargs, to_run=True)
         return launcher.warmup(*args, **kwargs)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], None]:
+        if modes.current.get().dry:
+            return functools.partial(self, *args, **kwargs)
         launcher, args, kwargs = self._resolve(args, kwargs, to_run=True)
         return launcher.bind(*args, **kwargs)
 

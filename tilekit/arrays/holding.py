@@ -1,10 +1,14 @@
 """What a launch that is repeated must do for its arrays each time."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from ..errors import ArgumentError
 from .view import View
+
+written_addresses = ContextVar[list[int] | None]("tilekit.written_addresses", default=None)
+"""If it holds a list, that receives the address of each array that a kernel may write."""
 
 
 def write_marks(outputs: Sequence[View]) -> list[tuple[Callable[..., None], list[Any]]]:

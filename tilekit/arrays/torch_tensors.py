@@ -7,11 +7,11 @@ from typing import Any
 from .. import driver
 from ..errors import ArgumentError
 from . import dtypes
+from .holding import written_addresses
+from .torch_state import is_tensor
 from .view import HOST, Library, Probes, Stream, View, contiguous
 
-TRACER = "torch._dynamo"
 _GENERIC_STREAM = ("stream_id", "device_index", "device_type")
-_USE_AN_OP = "Wrap the function that launches it in tilekit.custom_op."
 
 
 class Torch(Library):
@@ -66,7 +66,14 @@ class Torch(Library):
 
     def mark_written(self) -> Callable[[Sequence[Any]], None]:
         """Autograd then refuses a backward pass that needs the old values."""
-        return sys.modules["torch"]._C._increment_version
+        increment, current_log = sys.modules["torch"]._C._increment_version, written_addresses.get
+
+        def mark(tensors: Sequence[Any]) -> None:
+            increment(tensors)
+            if (log := current_log()) is not None:
+                log += [tensor.data_ptr() for tensor in tensors]
+
+        return mark
 
     def current_stream(self) -> Callable[[int], int]:
         return sys.modules["torch"]._C._cuda_getCurrentRawStream
@@ -101,47 +108,3 @@ def _no_storage(name: str, tensor: Any) -> ArgumentError:
 def _is_stream(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch._C.Stream)
-
-
-def is_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
-
-
-def is_recorded(values: Sequence[Any]) -> bool:
-    """Whether autograd must see a call with these arguments, in either of its modes."""
-    if (torch := sys.modules.get("torch")) is None:
-        return False
-    forward_ad = torch.autograd.forward_ad
-    is_forward_mode = forward_ad._current_level >= 0
-    if is_forward_mode or torch.is_grad_enabled():
-        for value in values:
-            if value is not None and isinstance(value, torch.Tensor):
-                has_tangent = is_forward_mode and forward_ad.unpack_dual(value).tangent is not None
-                if value.requires_grad or has_tangent:
-                    return True
-    return False
-
-
-def is_traced(array: Any) -> bool:
-    """Whether torch.compile is tracing a call with this array, which must go through an op."""
-    return is_tensor(array) and sys.modules["torch"].compiler.is_compiling()
-
-
-def is_tracing() -> bool:
-    """Whether torch.compile reads the caller's code, or would read what it calls.
-
-    It skips a frame that holds no tensor, and not that frame's callees. Ask only once TRACER is
-    imported.
-    """
-    torch = sys.modules["torch"]
-    return torch.compiler.is_dynamo_compiling() or bool(
-        torch._C._dynamo.eval_frame.get_eval_frame_callback()
-    )
-
-
-def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Breaks the graph. The function that this returns runs as plain Python."""
-    torch = sys.modules["torch"]
-    torch._dynamo.graph_break(msg="A kernel launch breaks the graph. " + _USE_AN_OP)
-    return torch.compiler.disable(function)

@@ -21,6 +21,8 @@ MakeObserver = Callable[[], Any]
 """Gives the interpreter an Observer for one launch."""
 Listener = Callable[[Callable[..., Any], Any, Any], None]
 """Hears of each reference launch as it ends or fails: the function, the key and the Trail."""
+SkippedLaunch = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], None]
+"""Takes the kernel's Family, the function from a call to its Arguments, and the call."""
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,8 @@ class Modes:
     """The architecture whose matrix products the reference backend follows bit for bit."""
     is_unwatched: bool = False
     """The launch is tilekit's own business, which no check or report of the user's should see."""
-    dry: bool = False
-    """Launches do nothing, while torch traces shapes through a custom op."""
+    dry: SkippedLaunch | None = None
+    """If set, it takes the place of every launch, while torch traces shapes through a custom op."""
 
 
 DEFAULT = Modes()

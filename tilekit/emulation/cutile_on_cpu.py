@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 from tilekit_reference.sanitizer import SanitizerError
 
 from ..arrays import parse_stream
-from ..arrays.torch_tensors import TRACER, is_tensor, is_tracing, untraced
+from ..arrays.torch_state import is_tensor, is_tracing, untraced
 from ..compiler import frontend
 from ..core import modes
 from ..errors import ArgumentError
@@ -56,7 +55,7 @@ def install(patches: Patches, target: str | None, gpu: Gpu) -> None:
         programmatic_dependent_launch: bool = False,
     ) -> None:
         options = {"programmatic_dependent_launch": programmatic_dependent_launch}
-        if TRACER in sys.modules and is_tracing():
+        if is_tracing():
             return untraced(launch)(stream, grid, kernel, args, **options)
         launcher = kernels.launcher(kernel, grid).with_options(**options)
         _warn_of_host_arrays(launcher, args)

@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..arrays.torch_tensors import is_tensor
+from ..arrays.torch_state import is_tensor
 from . import torch_numerics, unwritten
 
 _EMPTY = {

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from ..arrays.torch_tensors import is_recorded, is_tensor, is_traced
+from ..arrays.torch_state import is_recorded, is_tensor, needs_op
 from . import passes
 from .requests import Call
 
 
 def perform(call: Call, out: Any, stream: Any) -> Any:
-    if is_traced(call.operands.input):
+    if needs_op(call.operands.input):
         from . import torch_ops
 
         return torch_ops.perform(call, out, stream)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..arrays.torch_tensors import is_traced
+from ..arrays.torch_state import needs_op
 from . import checks, execution, requests
 from .configs import FP8
 
@@ -20,7 +20,7 @@ class Fp8Weights:
     scales: Any
 
     def __post_init__(self) -> None:
-        if not is_traced(self.values):  # a compiled call checks them when it runs
+        if not needs_op(self.values):  # a compiled call checks them when it runs
             checks.scales("scales", self.scales, checks.stack("values", self.values, (FP8,)))
 
     @classmethod

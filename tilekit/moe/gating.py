@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..arrays.torch_tensors import is_recorded, is_traced
+from ..arrays.torch_state import is_recorded, needs_op
 from . import passes
 
 
@@ -19,7 +19,7 @@ def topk_gating(
     The best comes first, and of equals the lowest id. A weight is the expert's "softmax" or
     "sigmoid" score. With `renormalize`, a token's weights add up to one.
     """
-    if is_traced(logits):
+    if needs_op(logits):
         from . import torch_ops
 
         return torch_ops.gate(logits, top_k, scoring, renormalize, stream)

@@ -10,7 +10,8 @@ from threading import get_ident
 from typing import Any, NamedTuple
 
 from ..arrays import Library, View, parse_stream
-from ..arrays.torch_tensors import Torch, is_tensor
+from ..arrays.torch_state import is_tensor
+from ..arrays.torch_tensors import Torch
 from ..backends.cuda import streams
 from ..backends.cuda.backend import CudaBackend
 from ..core import freezing, modes

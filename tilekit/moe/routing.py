@@ -4,7 +4,7 @@ from typing import Any
 
 from .. import driver
 from ..arrays import ArraySpec, parse_stream
-from ..arrays.torch_tensors import is_traced
+from ..arrays.torch_state import needs_op
 from ..errors import ArgumentError
 from . import passes, requests
 from .requests import Routes
@@ -19,7 +19,7 @@ class MoeRouting:
 
     def __init__(self, topk_ids: Any, num_experts: int, *, stream: Any = None) -> None:
         self._home = None
-        if is_traced(topk_ids):
+        if needs_op(topk_ids):
             from . import torch_ops
 
             tables = torch_ops.route(topk_ids, num_experts, stream)

@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import arrays, backends
 from ..arrays import ArraySpec, Stream, parse_stream
-from ..arrays.torch_tensors import is_recorded
+from ..arrays.torch_state import is_recorded
 from ..core.arguments import common_device
 from ..core.keys import CacheKey
 from ..errors import ArgumentError

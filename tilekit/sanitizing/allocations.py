@@ -7,7 +7,7 @@ import numpy as np
 
 from tilekit_reference.sanitizer.contents import Allocation
 
-from ..arrays.torch_tensors import is_tensor
+from ..arrays.torch_state import is_tensor
 
 
 def find(array: Any) -> Allocation | None:

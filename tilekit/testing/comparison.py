@@ -1,7 +1,6 @@
 """Repeats a program's GPU launches on the reference backend, and compares what they wrote."""
 
 import math
-import sys
 import threading
 import time
 from collections import Counter, defaultdict
@@ -22,7 +21,7 @@ from tilekit_reference.ir.elements import Array
 
 from .. import driver
 from ..arrays import overlapping
-from ..arrays.torch_tensors import TRACER, is_tracing, untraced
+from ..arrays.torch_state import is_tracing, untraced
 from ..backends.cuda import staging, streams
 from ..backends.cuda.backend import CudaBackend
 from ..backends.cuda.shortcuts import Shortcuts
@@ -89,7 +88,7 @@ class Comparison:
         own_launch, own_bind = Launcher._launch, CudaBackend.bind
 
         def launch(stream: Any, grid: Any, kernel: Any, args: Any, /, **options: Any) -> Any:
-            if TRACER in sys.modules and is_tracing():
+            if is_tracing():
                 return untraced(launch)(stream, grid, kernel, args, **options)
             submit = partial(plain_launch, stream, grid, kernel, args, **options)
             try:

@@ -1,13 +1,12 @@
 """`autotune`: a kernel that picks its own configuration."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 from .. import backends, driver
-from ..arrays import NOWHERE, TRACER, is_tracing, untraced
+from ..arrays import NOWHERE, is_tracing, untraced
 from ..backends.cuda import streams
 from ..backends.cuda.backend import CudaBackend
 from ..backends.cuda.cubins import Cubin
@@ -98,7 +97,7 @@ class Autotuner(TileKernel):
         self._compiled: dict[tuple[CacheKey, str], Cubin] = {}
 
     def __getitem__(self, config: Any) -> Any:
-        if TRACER in sys.modules and is_tracing():
+        if is_tracing():
             return untraced(self.__getitem__)(config)
         return TunedLauncher(self, *split_stream(config))
 
@@ -135,7 +134,7 @@ class TunedLauncher(LateLauncher):
     _kernel: Autotuner
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        if TRACER in sys.modules and is_tracing():
+        if is_tracing():
             return untraced(self.__call__)(*args, **kwargs)
         tuner, space = self._kernel, self._kernel._space
         if kwargs or len(args) != space.binder.arity:

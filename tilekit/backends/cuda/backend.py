@@ -1,12 +1,11 @@
 """Compiles for, loads on and launches on the GPU."""
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from operator import call
 
 from ... import driver
-from ...arrays import HOST, TRACER, View, Watch, is_tracing, untraced, write_marks
+from ...arrays import HOST, View, Watch, is_tracing, untraced, write_marks
 from ...core import convention, modes
 from ...core.arguments import Arguments, ArrayList
 from ...core.backend import Backend, Launch
@@ -94,9 +93,11 @@ class CudaBackend(Backend):
         current = partial(follows, device) if follows else stream.__int__
         watch = Watch(views)
         probes, addresses = watch.probes, watch.addresses
-        by_stream: dict[int, Packed] = {}
+        by_stream, mode = dict[int, Packed](), modes.current.get
 
         def submit() -> None:
+            if mode().dry:
+                return
             if [*map(call, probes)] != addresses:
                 watch.check()
             for mark, written in marks:
@@ -110,7 +111,7 @@ class CudaBackend(Backend):
             if packed.try_launch():
                 packed.launch()
 
-        return lambda: (untraced(submit) if TRACER in sys.modules and is_tracing() else submit)()
+        return lambda: (untraced(submit) if is_tracing() else submit)()
 
     def pack(self, launches: Sequence[Launch], places: Mapping[View, int]) -> PackedSequence | None:
         """For launches of device arrays that have just run. None if every launch must be seen."""
