@@ -1,6 +1,27 @@
+"""custom_op under autograd and torch.compile."""
+
+import itertools
+import sys
+import warnings
+
+import pytest
 import torch
+from torch import Tensor
+from torch._dynamo.variables.builder import VariableBuilder
 
 import tilekit
+import tilekit.moe
+from kernels import new_add
+from tunable import bump_body, grid, new_bump
+
+bump, tuned_bump = tilekit.tile_kernel(bump_body), new_bump()
+names = (f"tests::op{number}" for number in itertools.count())
+on_both = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+def compiled(function, **options):
+    torch.compiler.reset()
+    return torch.compile(function, backend="aot_eager", fullgraph=True, **options)
 
 
 def test_backward_can_be_given_the_outputs():
@@ -13,3 +34,126 @@ def test_backward_can_be_given_the_outputs():
         return (x * n).exp(), x * x
 
     assert torch.autograd.gradcheck(powers, (torch.rand(3).double().requires_grad_(), 2.0))
+
+
+def test_a_change_in_place_of_a_tensor_in_a_list_is_noticed():
+    def backward(grad, factors, powers):
+        assert powers == [1, 1]
+        return [grad * factors[1], grad * factors[0]], None
+
+    @tilekit.custom_op(next(names), backward=backward)
+    def product(factors: list[Tensor], powers: list[int]) -> Tensor:
+        return factors[0] * factors[1]
+
+    a, b = torch.ones(4, requires_grad=True), torch.full((4,), 6.0)
+    product([a, b], [1, 1]).sum().backward()
+    assert (a.grad == 6).all()
+    loss = product([a, b], [1, 1]).sum()
+    b.add_(27)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+WRITES = {
+    "plain": lambda x: bump[1](x, 2.0, 16),
+    "view": lambda x: bump[1](x.view(2, -1)[1], 2.0, TILE=16),
+    "bound": lambda x: bump[1].bind(x, 2.0, 16)(),
+    "callable grid": lambda x: bump[grid](x, 2.0, 16),
+    "tuned": lambda x: tuned_bump[grid](x, 2.0),
+}
+
+
+def writing_op(write, **options):
+    @tilekit.custom_op(next(names), **options)
+    def op(other: Tensor, xs: list[Tensor]) -> Tensor:
+        bump[1](out := other.clone(), 1.0, 16)
+        write(xs[0])
+        return out
+
+    return op
+
+
+@on_both
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_an_undeclared_write_warns_eagerly_and_is_refused_compiled(device, write):
+    def model(x):
+        op(x, [y := x.clone()])
+        return y
+
+    op, x = writing_op(write), torch.zeros(16, device=device)
+    with pytest.raises(Exception, match=r"writes to `xs`.*mutates_args=\[.?'xs"):
+        compiled(model, dynamic=True)(x)
+    with torch.inference_mode(), pytest.warns(RuntimeWarning, match="writes to `xs`") as said:
+        assert model(x)[-1] == model(x)[-1] == 2
+    assert len(said) == 1
+    op = writing_op(write, mutates_args=["xs"])
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        assert compiled(model)(x)[-1] == model(x)[-1] == 2
+
+
+@on_both
+def test_an_op_with_its_own_fake_is_checked_when_it_runs(device):
+    op = writing_op(WRITES["plain"], fake=lambda other, xs: other.clone())
+    WRITES["plain"](x := torch.zeros(16, device=device))  # so that the op takes the warm path
+    with pytest.raises(tilekit.TilekitError, match="writes to `xs`"):
+        compiled(lambda x: op(x, [x * 2]))(x)
+
+    @tilekit.custom_op(next(names), fake=lambda x: None)
+    def returns_nothing(x: Tensor) -> None:
+        WRITES["plain"](x)
+
+    with pytest.raises(Exception, match="`mutates_args` is empty"):
+        compiled(lambda x: returns_nothing(x.clone()))(x)
+
+
+def test_checking_the_writes_fixes_no_size():
+    @tilekit.custom_op(next(names))
+    def doubled(x: Tensor) -> Tensor:
+        add[-(-x.shape[0] // 16)](x, x, out := torch.empty_like(x))
+        return out
+
+    add, call = new_add(), compiled(doubled, dynamic=True)
+    call(torch.ones(20))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert (call(torch.ones(48)) == 2).all()
+
+
+@on_both
+def test_bound_launches_are_skipped_while_shapes_are_found(device):
+    calls = torch.zeros(16, device=device)
+    count = bump[1].bind(calls, 1.0, 16)
+
+    @tilekit.custom_op(next(names))
+    def add_three(x: Tensor) -> Tensor:
+        bump[1].warmup(out := x.clone(), 1.0, 16)
+        for launch in (bump[1].bind(out, 1.0, 16), tuned_bump[grid].bind(out, 2.0), count):
+            launch()
+        return out
+
+    assert (compiled(add_three)(torch.zeros(16, device=device)) == 3).all() and calls[0] == 1
+
+
+def test_an_op_that_needs_data_for_its_shapes_is_told_to_pass_fake():
+    @tilekit.custom_op(next(names))
+    def first(x: Tensor) -> Tensor:
+        return x.new_empty(int(tilekit.to_host(x)[0]))
+
+    with pytest.raises(Exception, match="Pass `fake` to custom_op"):
+        compiled(first)(torch.ones(1))
+
+
+def test_tracing_never_walks_the_imported_modules(monkeypatch):
+    def traced(x):
+        routing = tilekit.moe.MoeRouting(tilekit.moe.topk_gating(x, 1)[0], 16)
+        bump[1](y := x[0] + routing.tokens, 1.0, 16)
+        return y
+
+    def watch(builder, value):
+        seen.append(value is sys.modules)
+        return wrap(builder, value)
+
+    seen, wrap = [], VariableBuilder.__call__
+    monkeypatch.setattr(VariableBuilder, "__call__", watch)
+    torch.compiler.reset()
+    assert (torch.compile(traced, backend="eager")(torch.zeros(2, 16)) == 3).all()
+    assert seen and not any(seen)
