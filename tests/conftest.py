@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tilekit
-from kernels import STORED
+from small_kernels import STORED
 from tilekit.tuning import choices
 
 settings.register_profile(

@@ -15,7 +15,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 import tilekit
-from kernels import (
+from small_kernels import (
     Affine,
     Int,
     OnlyDLPack,

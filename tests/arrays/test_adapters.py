@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tilekit
-from kernels import OnlyDLPack, new_add, vectors
+from small_kernels import OnlyDLPack, new_add, vectors
 from tilekit import ArraySpec, TilekitError
 
 

@@ -9,7 +9,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
-from kernels import new_add
+from small_kernels import new_add
 from tilekit import TilekitError, tile_kernel
 
 

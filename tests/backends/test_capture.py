@@ -12,7 +12,7 @@ import torch
 from ml_dtypes import bfloat16
 
 import tilekit
-from kernels import OnlyDLPack, new_add, sum_list
+from small_kernels import OnlyDLPack, new_add, sum_list
 from tilekit import driver, tile_kernel
 from tilekit.moe import MoeInputMode, MoeRouting, expert_layer, routed_grouped_matmul
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import tilekit
-from kernels import OnlyDLPack, add_body, copy2d, new_add, sum_list, vectors
+from small_kernels import OnlyDLPack, add_body, copy2d, new_add, sum_list, vectors
 from tilekit import CutileContext, RecompileError, TilekitError, tile_kernel
 
 pytestmark = pytest.mark.gpu

@@ -13,7 +13,7 @@ import cuda.tile as ct
 import pytest
 
 import tilekit
-from kernels import STORED, new_add, vectors
+from small_kernels import STORED, new_add, vectors
 from tilekit import TilekitError, jit_cache
 from tilekit.compiler import tileiras
 

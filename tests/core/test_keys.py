@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from kernels import copy2d, new_add, sum_list, vectors
+from small_kernels import copy2d, new_add, sum_list, vectors
 from tilekit import ArraySpec, TilekitError, tile_kernel
 from tilekit_reference.ir.bytecode import decode
 

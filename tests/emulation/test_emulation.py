@@ -12,7 +12,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilekit
-from kernels import add_body
+from small_kernels import add_body
 from tilekit.emulation import plain_cutile_on_cpu
 
 PLAIN = """

@@ -8,8 +8,8 @@ import pytest
 from ml_dtypes import bfloat16
 
 import tilekit
-from kernels import new_add, sum_list, vectors
 from matmul import grid, matmul_kernel
+from small_kernels import new_add, sum_list, vectors
 from tilekit import ArraySpec, TilekitError, tile_kernel
 from tilekit.compiler.resources import Resources
 from tilekit.inspection.gpus import MULTIPROCESSORS

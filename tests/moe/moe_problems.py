@@ -23,6 +23,8 @@ ACTIVATIONS = {
     "clamped": Activation(limit=0.75),
     "gpt_oss": GPT_OSS,
     "relu2": Activation("relu2", gated=False),
+    "clamped_after": Activation(limit=0.75, limit_after=True),
+    "capped": Activation(gate_cap=1.5, up_cap=20),
 }
 
 
@@ -35,9 +37,21 @@ def activate(x, activation):
     if not activation.gated:
         return function(x)
     gate, up = (x[:, ::2], x[:, 1::2]) if activation.interleaved else x.chunk(2, 1)
-    if limit := activation.limit:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    return function(gate) * (up + activation.offset)
+    if cap := activation.gate_cap:
+        return (
+            cap
+            * (gate / cap).tanh()
+            * gate.sigmoid()
+            * activation.up_cap
+            * (up / activation.up_cap).tanh()
+        )
+    limit = activation.limit or torch.inf
+    first = (
+        function(gate).clamp(max=limit)
+        if activation.limit_after
+        else function(gate.clamp(max=limit))
+    )
+    return first * (up.clamp(-limit, limit) + activation.offset)
 
 
 def project(rows, weights, bias, experts):
@@ -164,7 +178,8 @@ class Fp8Problem(Problem):
             weights = weights / (1 + rows[:, None] % 2 + rows[:, None] // 128 + columns // 128)
             stack = Fp8Weights.quantize(weights.contiguous(), self.per)
             values = stack.values.mT.contiguous().mT if self.transposed else stack.values
-            self.stacks[name], scales = Fp8Weights(values, stack.scales), stack.scales
+            self.stacks[name] = Fp8Weights(values, stack.scales) if self.transposed else stack
+            scales = stack.scales
             if self.per == "block":
                 scales = scales[:, rows // 128][:, :, columns // 128]
             scales = scales if self.per == "block" else scales.reshape(experts, -1, 1)

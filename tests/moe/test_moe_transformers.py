@@ -1,7 +1,10 @@
 import copy
 import functools
 import importlib
+import inspect
 import re
+import sys
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,14 +12,23 @@ import pytest
 import torch
 import transformers
 from moe_problems import DEVICES, error
+from packaging.version import Version
 from transformers.activations import ACT2FN
 from transformers.integrations import finegrained_fp8
-from transformers.integrations.moe import use_experts_implementation
+from transformers.integrations.moe import grouped_mm_experts_forward, use_experts_implementation
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 import tilekit
-from tilekit.moe import Activation, checks, execution, register_transformers, repeats
+from tilekit.moe import (
+    Activation,
+    checks,
+    execution,
+    explain_experts,
+    register_transformers,
+    repeats,
+    transformers_paths,
+)
 from tilekit.moe.transformers_activations import recognise
 
 on_both = pytest.mark.parametrize("device", DEVICES)
@@ -27,6 +39,8 @@ SIZES = {
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], EXPERTS),
 }
 STACKS = {"gate_up_weights", "down_weights"}
+CAPS = {"mlp_gate_softcap": 4.0, "mlp_up_softcap": 6.0}
+IS_NEWEST = Version(transformers.__version__) >= Version("5.27")
 register_transformers()
 
 
@@ -37,13 +51,26 @@ def experts_classes():
             yield getattr(module, name)
 
 
+class Config(SimpleNamespace):
+    """What a test leaves out comes from the defaults of the family's own configurations."""
+
+    def __getattr__(self, name):
+        classes = vars(sys.modules[self.family]).values() if name[0] != "_" else ()
+        for own in classes:
+            is_config = isinstance(own, type) and issubclass(own, transformers.PreTrainedConfig)
+            if is_config and hasattr(config := own(), name):
+                return getattr(config, name)
+        raise AttributeError(name)
+
+
 def make(kind, device="cpu", dtype=torch.bfloat16, **changes):
-    """Preactivations are large enough to reach every limit."""
+    """Every parameter is random, and preactivations are large enough to reach every limit."""
     names = {"hidden_act": "silu", "hidden_activation": "gelu_pytorch_tanh"}
     others = {"mlp_hidden_act": "relu2", "moe_latent_size": None, "moe_num_experts": EXPERTS}
-    numbers = {"swiglu_limit": 7.0, "swiglu_alpha": 1.702}
-    config = SimpleNamespace(**SIZES | names | others | numbers | changes)
-    module = kind(config)
+    numbers = {"swiglu_limit": 7.0, "swiglu_alpha": 1.702, "swiglu_limits": [3.0]}
+    settings = SIZES | names | others | numbers | {"moe_hidden_size": HIDDEN} | changes
+    arguments = {"layer_idx": 0} if "layer_idx" in inspect.signature(kind).parameters else {}
+    module = kind(Config(family=kind.__module__, **settings), **arguments)
     torch.manual_seed(0)
     for parameter in module.parameters():
         parameter.data.normal_()
@@ -74,15 +101,16 @@ def check(module, x, ids, weights, peer="eager"):
 
 
 @on_both
+@pytest.mark.filterwarnings("error:tilekit")
 def test_every_family_is_fused_and_matches_eager(device):
     classes = list(experts_classes())
-    assert len({kind.__module__ for kind in classes}) >= 54
+    assert len({kind.__module__ for kind in classes}) >= (73 if IS_NEWEST else 54)
     for kind in classes:
-        module = make(kind, device)
-        assert recognise(module), kind
+        module = make(kind, device, **CAPS)
         if kind.__name__.startswith("OpenAIPrivacy"):  # its eager experts compute in float32
             module.limit = 1000.0
         check(module, *inputs(device))
+        assert [layer.path for layer in explain_experts(module)] == ["fused"], kind
 
 
 @pytest.mark.parametrize("name", sorted(ACT2FN))
@@ -120,7 +148,9 @@ def test_anything_else_runs_through_the_modules_own_function(device, change, mon
     assert recognise(module) is None
     # Mixtral's eager code has the gate written into it.
     peer = "batched_mm" if change.endswith("gate") else "eager"
-    check(module.to(device, torch.bfloat16), *inputs(device), peer)
+    with pytest.warns(RuntimeWarning, match="between two routed matmuls") as said:
+        check(module.to(device, torch.bfloat16), *inputs(device), peer)
+    assert len(said) == 1 and explain_experts(module)[0].path == "unfused"
 
 
 def test_a_known_name_with_another_formula_is_not_trusted(monkeypatch):
@@ -218,6 +248,8 @@ def fp8_and_dequantised(device, block_size, **changes):
         ((128, 128), {}, True),
         (None, {"swiglu_limit": 0.5}, True),
         ((128, 128), {"swiglu_limit": 0.5, "swiglu_alpha": 1.702}, True),
+        ((128, 128), {"swiglu_limit": 0.5, "limit_after_act": True}, True),
+        ((128, 128), CAPS, True),
         ((128, 128), {"hidden_activation": "gelu"}, False),
     ],
 )
@@ -235,12 +267,130 @@ def test_fp8_experts(device, block_size, changes, is_fused):
         module.train()(x, ids, weights)
 
 
-def test_other_fp8_blocks_run_in_transformers_with_a_warning(monkeypatch):
-    module, _ = fp8_and_dequantised("cpu", (64, 64))
-    own = "tilekit.moe.transformers_experts.fp8_grouped_mm_experts_forward"
-    monkeypatch.setattr(own, lambda *args: "theirs")  # it would download its kernels
-    with pytest.warns(RuntimeWarning, match=r"blocks of \(64, 64\)"):
-        assert module(*inputs()) == "theirs"
+@on_both
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float8_e8m0fnu, torch.bfloat16])
+def test_fp8_scales_in_any_of_a_checkpoints_dtypes(device, dtype):
+    module, _ = fp8_and_dequantised(device, (128, 128))
+    (_, ids, weights), x = inputs(device), torch.randn(13, 256).to(device, torch.bfloat16)
+    results = []
+    for own in (torch.float32, dtype):
+        for name in ("gate_up_proj_scale_inv", "down_proj_scale_inv"):
+            powers = (
+                torch.arange(getattr(module, name).numel()).view_as(getattr(module, name)) % 3 - 5
+            )
+            scales = (powers + 127 if own == torch.uint8 else 2.0**powers).to(own).to(device)
+            setattr(module, name, torch.nn.Parameter(scales, False))
+        results.append(module(x, ids, weights))
+    assert torch.equal(*results)
+
+
+def as_int32(module, name):
+    setattr(module, name, torch.nn.Parameter(getattr(module, name).data.float().int(), False))
+
+
+@pytest.mark.parametrize(
+    ("change", "path", "named"),
+    [
+        (lambda m: setattr(m, "block_size", (64, 64)), "grouped_mm", r"blocks of \(64, 64\)"),
+        (lambda m: as_int32(m, "down_proj_scale_inv"), "grouped_mm", "scales of torch.int32"),
+        (lambda m: as_int32(m, "gate_up_proj"), "grouped_mm", "`gate_up_proj` is torch.int32"),
+        (lambda m: setattr(m, "activation_scheme", "static"), "fused", "is static"),
+        (
+            lambda m: setattr(m, "activation_scheme", "learnt"),
+            "eager",
+            "`activation_scheme`, learnt",
+        ),
+    ],
+)
+def test_an_fp8_format_that_is_not_known_is_named(change, path, named):
+    module, _ = fp8_and_dequantised("cpu", (128, 128))
+    change(module)
+    (layer,) = explain_experts(module, input_dtype=torch.bfloat16)
+    assert layer.path == path and re.search(named, layer.reason)
+
+
+@use_experts_implementation
+class RescaledExperts(torch.nn.Module):
+    """A family of the future, whose forward pass reads more than tilekit knows of."""
+
+    def __init__(self, config):
+        super().__init__()
+        vars(self).update(vars(make(MixtralExperts)))
+        self.output_gain = torch.nn.Parameter(torch.empty(HIDDEN))
+
+    def rescaled(self, rows):
+        return rows * self.output_gain
+
+    def forward(self, *arguments):
+        return self.rescaled(inspect.unwrap(MixtralExperts.forward)(self, *arguments))
+
+
+def test_an_attribute_that_only_the_module_reads_leaves_it_to_the_module():
+    module = make(RescaledExperts)
+    with pytest.warns(RuntimeWarning, match="`output_gain`, so their own forward") as said:
+        ours, _ = (solve(module, "tilekit", *inputs()) for _ in range(2))
+    assert len(said) == 1 and all(map(torch.equal, ours, solve(module, "eager", *inputs())))
+
+
+def test_a_flag_that_transformers_reads_leaves_it_to_transformers(monkeypatch):
+    def newer(self, *arguments):
+        return grouped_mm_experts_forward(self, *arguments) * (2 if self.has_doubling else 1)
+
+    monkeypatch.setattr(transformers_paths, "grouped_mm_experts_forward", newer)
+    (module := make(MixtralExperts)).has_doubling = True
+    with pytest.warns(RuntimeWarning, match="`has_doubling`, so transformers' grouped_mm"):
+        ours = solve(module, "tilekit", *inputs())[0]
+    assert torch.equal(ours, 2 * solve(module, "grouped_mm", *inputs())[0])
+
+
+def test_an_attribute_that_nothing_reads_is_named_and_changes_nothing():
+    module = make(MixtralExperts)
+    module._private_note = 1
+    torch.nn.utils.parametrize.register_parametrization(module, "down_proj", torch.nn.Tanh())
+    with warnings.catch_warnings(action="error"):
+        due = solve(module, "tilekit", *inputs())
+    module.register_buffer("temperature", torch.ones(1))
+    with pytest.warns(RuntimeWarning, match="`temperature`, which no forward pass reads"):
+        assert all(map(torch.equal, due, solve(module, "tilekit", *inputs())))
+
+
+@pytest.mark.skipif(not IS_NEWEST, reason="no family of this transformers has such a norm")
+@on_both
+def test_a_norm_after_each_expert_passes_over_inactive_routes(device):
+    from transformers.models.ergo.modeling_ergo import ErgoExperts
+
+    module, (x, ids, weights) = make(ErgoExperts, device), inputs(device)
+    due = solve(module, "tilekit", x, ids, weights.masked_fill(ids == 1, 0))[0]
+    arguments = x, ids.masked_fill(ids == 1, EXPERTS), weights
+    torch._dynamo.reset()
+    for call in (module, torch.compile(module, backend="aot_eager", fullgraph=True)):
+        assert torch.equal(solve(module, "tilekit", *arguments, call=call)[0], due)
+
+
+def test_a_model_whose_experts_cannot_be_served_says_so():
+    sizes = {"vocab_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 16}
+    config = transformers.Llama4TextConfig(**SIZES, **sizes, intermediate_size_mlp=8)
+    with pytest.warns(RuntimeWarning, match="does nothing for Llama4TextExperts"):
+        transformers.AutoModelForCausalLM.from_config(
+            copy.copy(config), experts_implementation="tilekit"
+        )
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    with pytest.warns(RuntimeWarning, match="does nothing for Llama4TextExperts"):
+        model.set_experts_implementation("tilekit")
+    (layer,) = explain_experts(model)
+    assert layer[:2] == ("model.layers.0.feed_forward.experts", "unserved")
+
+
+def test_a_model_is_explained_and_runs_without_weights():
+    with torch.device("meta"):
+        model = tiny_model("qwen3_moe", "meta")
+        experts = model.model.layers[0].mlp.experts
+        assert experts(*inputs("meta", torch.float16)).shape == (13, HIDDEN)
+    assert str(explain_experts(model)[0]).startswith("model.layers.0.mlp.experts: fused.")
+    assert explain_experts(model.float())[0].path == "grouped_mm"
+    model.set_experts_implementation("eager")
+    assert explain_experts(model)[0][1:] == ("unserved", "Its experts_implementation is 'eager'.")
 
 
 MODELS = {

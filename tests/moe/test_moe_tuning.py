@@ -61,13 +61,37 @@ def test_a_gpu_prefers_its_own_choice():
     assert [table[KEY].columns for table in tables] == [16, 32, 32]
 
 
-def test_damaged_tiles_are_named(tmp_path):
+@pytest.mark.parametrize(
+    "damage", [{"colours": 32}, {"group": 0}, {"columns": 48}, {"depth": 32.0}, {"swap": "no"}]
+)
+def test_damaged_tiles_are_named(tmp_path, damage):
     tuned.keep(KEY, Tiles(32, 32, 1), "some GPU", "sm_90")
     tilekit.save_choices(path := tmp_path / "choices.json")
-    path.write_text(path.read_text().replace("columns", "colours"))
+    (entry,) = (document := json.loads(path.read_text()))["entries"]
+    entry["config"] = json.dumps(json.loads(entry["config"]) | damage)
+    path.write_text(json.dumps(document))
     tilekit.load_choices(path)
-    with pytest.raises(TilekitError, match="damaged.*tune-moe"):
+    with pytest.raises(TilekitError, match=f"damaged.*{next(iter(damage))}.*tune-moe"):
         columns_used()
+
+
+def test_training_does_not_take_tiles_that_were_timed_for_inference():
+    tuned.keep("64 x 64, every blocks of 32, gated, gathered", Tiles(32, 32, 1), "a GPU", "sm_90")
+    stacks = {"expert_weights": (4, 64, 64), "down_weights": (4, 64, 32)}
+    specs = {name: tilekit.ArraySpec(shape, "bfloat16") for name, shape in stacks.items()}
+    with tilekit.backend("reference"):
+        keys = [
+            r.key for r in tilekit.moe.warmup_token_counts(40, 2, **specs, backward=True).results
+        ]
+    first = [
+        key
+        for key in keys
+        if key.constants.get("config.activation.gated") and key.constants.get("config.rows") == 32
+    ]
+    assert {("preactivations" in k.dtypes, k.constants["tiles.columns"]) for k in first} == {
+        (False, 32),
+        (True, 64),
+    }
 
 
 def test_a_bundle_holds_the_tiles_of_its_manifest(python):

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import tilekit
 from hardware.cases import kernel_from
-from kernels import ZERO, Int
+from small_kernels import ZERO, Int
 from tilekit import tile_kernel
 
 pytestmark = pytest.mark.usefixtures("tilekit_backend")

@@ -7,7 +7,7 @@ import pytest
 
 import tilekit
 from gallery import GALLERY
-from kernels import new_add, vectors
+from small_kernels import new_add, vectors
 from tilekit import SanitizerError, TilekitError, tile_kernel
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tilekit
-from kernels import Int
+from small_kernels import Int
 
 
 @tilekit.tile_kernel

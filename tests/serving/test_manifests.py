@@ -11,7 +11,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import tilekit
-from kernels import Affine, Sign, everything, new_add, vectors
+from small_kernels import Affine, Sign, everything, new_add, vectors
 from tilekit import TilekitError, tile_kernel
 from tilekit.moe import MoeInputMode, MoeRouting, routed_grouped_matmul
 from tilekit.serving import manifest

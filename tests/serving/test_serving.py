@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tilekit
-from kernels import new_add, vectors
+from small_kernels import new_add, vectors
 from tilekit import ArraySpec, RecompileError, TilekitError
 
 both = pytest.mark.usefixtures("tilekit_backend")

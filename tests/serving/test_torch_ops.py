@@ -11,7 +11,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 
 import tilekit
 import tilekit.moe
-from kernels import new_add
+from small_kernels import new_add
 from tunable import bump_body, grid, new_bump
 
 bump, tuned_bump = tilekit.tile_kernel(bump_body), new_bump()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tilekit
-from kernels import new_add, vectors
+from small_kernels import new_add, vectors
 from tilekit import TilekitError, jit_cache
 
 

@@ -9,7 +9,7 @@ from hypothesis import find, given, settings
 from hypothesis import strategies as st
 
 import tilekit
-from kernels import STORED, copy2d, new_add, vectors
+from small_kernels import STORED, copy2d, new_add, vectors
 from tilekit import TilekitError, tile_kernel
 from tilekit.testing import assert_backends_agree, assert_order_independent, strategies
 

@@ -6,13 +6,13 @@ import pickle
 import cuda.tile as ct
 import numpy as np
 import pytest
-from tunable import bump_body, grid, new_bump
 
 import tilekit
-from kernels import new_add, vectors
+from small_kernels import new_add, vectors
 from tilekit import ArraySpec, Config, SanitizerError, TilekitError, autotune, tile_kernel
 from tilekit.testing import assert_configs_agree, assert_order_independent
 from tilekit.tuning import choices
+from tunable import bump_body, grid, new_bump
 
 
 def test_any_kernel_takes_a_callable_grid(tilekit_backend):

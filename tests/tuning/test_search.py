@@ -6,12 +6,12 @@ import cuda.tile as ct
 import numpy as np
 import pytest
 import torch
-from tunable import grid, new_bump
 
 import matmul
 import tilekit
-from kernels import new_add, sum_list
+from small_kernels import new_add, sum_list
 from tilekit import Config, autotune, tile_kernel
+from tunable import grid, new_bump
 
 pytestmark = pytest.mark.gpu
 LONG = 1 << 22

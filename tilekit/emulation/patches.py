@@ -1,12 +1,12 @@
 """Changes to other modules that can be undone."""
 
-import importlib.abc
-import importlib.util
 import sys
 from collections.abc import Callable, MutableMapping
 from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
+
+from ..support import imports
 
 
 class Patches(ExitStack):
@@ -26,33 +26,5 @@ class Patches(ExitStack):
 
     def after_import(self, name: str, patch: Callable[[ModuleType], None]) -> None:
         """Patches a module now if it is loaded, and else when the program imports it."""
-        if name in sys.modules:
-            patch(sys.modules[name])
-            return
-        finder = _Watcher(name, patch)
-        sys.meta_path.insert(0, finder)
-        self.callback(sys.meta_path.remove, finder)
-
-
-class _Watcher(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, patch: Callable[[ModuleType], None]) -> None:
-        self.name, self.patch, self.searching = name, patch, False
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != self.name or self.searching:
-            return None
-        self.searching = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self.searching = False
-        if spec is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_patch(module: ModuleType) -> None:
-                del spec.loader.exec_module
-                execute(module)
-                self.patch(module)
-
-            spec.loader.exec_module = execute_and_patch
-        return spec
+        if finder := imports.after_import(name, patch):
+            self.callback(sys.meta_path.remove, finder)

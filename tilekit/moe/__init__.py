@@ -1,9 +1,13 @@
 """Mixture-of-Experts layers, for inference and training. The same kernels run on both backends."""
 
+from importlib import import_module
+from typing import Any
+
+from ..support.imports import after_import
 from .activation import Activation
 from .fp8 import Fp8Weights
 from .gating import topk_gating
-from .integrations import expert_parallel_layer, register_transformers
+from .integrations import expert_parallel_layer, explain_experts, register_transformers
 from .layer import expert_layer
 from .matmul import MoeInputMode, routed_grouped_matmul
 from .routing import MoeRouting
@@ -16,6 +20,7 @@ __all__ = [
     "MoeRouting",
     "expert_layer",
     "expert_parallel_layer",
+    "explain_experts",
     "register_transformers",
     "routed_grouped_matmul",
     "topk_gating",
@@ -23,3 +28,12 @@ __all__ = [
     "warmup_token_counts",
     "warmup_topk_gating",
 ]
+
+
+def _register_ops(torch: Any) -> None:
+    """A program that torch.export saved names them, so they must exist before it is loaded."""
+    if hasattr(torch.library, "custom_op"):
+        import_module(".torch_ops", __name__)
+
+
+after_import("torch", _register_ops)

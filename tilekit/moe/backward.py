@@ -44,13 +44,14 @@ class MatmulBackward(Matmul):
         wanted = self.wanted.split()
         back, height = _Pass(plan, self, self.input.dtype), routes // self.routes_per_row
         scales, upstream = self._route_weights(plan, tokens), None
-        out_gradient = back.sorted(plan.array("out_gradient", self.out, routes, n), 1)
+        given = plan.array("out_gradient", self.out, routes, n)
+        out_gradient = back.sorted(given, 1)
         if "input" in wanted or "route_weights" in wanted:
-            upstream = back.through(self.stack, out_gradient, back.workspace("upstream", k))
+            upstream = back.through(self.stack, out_gradient, back.upstream(k, scales))
         if upstream and "input" in wanted:
             back.input_gradient(upstream, scales, height, self.routes_per_row)
-        if "expert_weights" in wanted or "route_weights" in wanted:
-            weighted = back.workspace("weighted", k) if "expert_weights" in wanted else None
+        weighted = back.workspace("weighted", k) if "expert_weights" in wanted else None
+        if weighted or "route_weights" in wanted:
             back.route_gradients(
                 source=plan.array("input", self.input, height, k),
                 routes_per_row=self.routes_per_row,
@@ -60,10 +61,12 @@ class MatmulBackward(Matmul):
                 out_gradient=out_gradient,
                 weighted=weighted,
             )
-            if weighted:
-                back.weight_gradient(self.stack, out_gradient, weighted)
         if self.bias and "bias" in wanted:
             back.bias_gradient("bias", self.bias, out_gradient, scales)
+        if weighted:
+            if scales and back.has_narrow_range:
+                out_gradient = back.sorted(given, 1, scales)
+            back.weight_gradient(self.stack, out_gradient, weighted)
 
 
 @dataclass(frozen=True)
@@ -76,11 +79,12 @@ class LayerBackward(Layer):
         back, wanted = _Pass(plan, self, self.input.dtype), set(self.wanted.split())
         (gate_up, down), upstream, weighted, of_preactivations = self.stacks, None, None, None
         scales = plan.array("route_weights", self.route_weights_dtype, tokens, self.top_k)
-        out_gradient = back.sorted(plan.array("out_gradient", self.out, tokens, width), self.top_k)
+        given = plan.array("out_gradient", self.out, tokens, width)
+        out_gradient = back.sorted(given, self.top_k)
         if wanted & {"input", "gate_up_weights", "gate_up_bias"}:
             of_preactivations = back.workspace("preactivations_gradient", height)
         if of_preactivations or "route_weights" in wanted:
-            upstream = back.through(down, out_gradient, back.workspace("upstream", inner))
+            upstream = back.through(down, out_gradient, back.upstream(inner, scales))
         if "down_weights" in wanted:
             weighted = back.workspace("weighted", inner)
         if upstream or weighted:
@@ -94,10 +98,12 @@ class LayerBackward(Layer):
                 weighted=weighted,
                 source_gradient=of_preactivations,
             )
-        if weighted:
-            back.weight_gradient(down, out_gradient, weighted)
         if self.down_bias and "down_bias" in wanted:
             back.bias_gradient("down_bias", self.down_bias, out_gradient, scales)
+        if weighted:
+            if back.has_narrow_range:
+                out_gradient = back.sorted(given, self.top_k, scales)
+            back.weight_gradient(down, out_gradient, weighted)
         if of_preactivations is None:
             return
         if "gate_up_weights" in wanted:
@@ -118,6 +124,17 @@ class _Pass:
     operation: MatmulBackward | LayerBackward
     dtype: str
 
+    @property
+    def has_narrow_range(self) -> bool:
+        """float16 overflows and underflows, so it may hold only values that torch's own backward
+        pass holds. There a route's weight multiplies the output's gradient first."""
+        return self.dtype == "float16"
+
+    def upstream(self, width: int, scales: Named | None) -> Named:
+        """For the gradient that comes back through the weights, before the route's weight."""
+        dtype = "float32" if scales and self.has_narrow_range else self.dtype
+        return self.plan.workspace("upstream", dtype, self.plan.sorting.slots, width)
+
     def workspace(self, name: str, width: int) -> Named:
         return self.plan.workspace(name, self.dtype, self.plan.sorting.slots, width)
 
@@ -125,13 +142,13 @@ class _Pass:
         """One array for all rows of this width, so each use ends the one before."""
         return self.workspace(f"rows_of_{width}", width)
 
-    def sorted(self, x: Named, routes_per_row: int) -> Named:
+    def sorted(self, x: Named, routes_per_row: int, scales: Named | None = None) -> Named:
         """A copy in scratch. Gathering along the summed axis makes a GEMM three times slower."""
         n, sorting = self.plan.arrays[x].shape[1], self.plan.sorting
         sides = -(-n // _SORT_WIDTH), sorting.slots // _SORT_SLOTS
         grid = min(sides[1], LARGEST_GRID), min(sides[0], LARGEST_GRID_SIDE)
         out = self.scratch(n)
-        args = x, out, *BLOCK_TABLES, self.operation.experts, sorting.rows
+        args = x, scales, out, *BLOCK_TABLES, self.operation.experts, sorting.rows
         constants = n, routes_per_row, _SORT_SLOTS, _SORT_WIDTH
         self.plan.launch(rows.sort_rows, grid, *args, *constants, early=False)
         return out
@@ -179,7 +196,13 @@ class _Pass:
         n = plan.arrays[source].shape[1] // (2 if activation and activation.gated else 1)
         out_features = plan.arrays[out_gradient].shape[1]
         config = RouteGradientConfig(
-            n, out_features, routes_per_row, activation, _ROW_SLOTS, _ROW_WIDTH
+            n,
+            out_features,
+            routes_per_row,
+            activation,
+            _ROW_SLOTS,
+            _ROW_WIDTH,
+            not self.has_narrow_range,
         )
         inputs = source, upstream, scales, terms, terms and out_gradient
         outputs = weighted, source_gradient, of_scales

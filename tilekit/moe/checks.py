@@ -15,6 +15,7 @@ I32_MAX = 2**31 - 1
 MOST_EXPERTS = 1023
 """Inactive routes take the last of 1024 buckets."""
 HALF_FLOATS = ("bfloat16", "float16")
+SCALE_DTYPES = ("float32", *HALF_FLOATS, "float8_e8m0fnu", "uint8")
 
 
 def count(name: str, value: Any, most: int, reason: str = "") -> int:
@@ -84,16 +85,32 @@ def weights(
     return view
 
 
+def layouts_of_scales(stack: tuple[int, ...]) -> dict[tuple[int, ...], tuple[int, ...]]:
+    """Each shape that scales may have, with the simplest that means the same."""
+    (experts, n, _), layouts = stack, dict[tuple[int, ...], tuple[int, ...]]()
+    blocks, channels, single = (scales_shape(stack, per) for per in GRANULARITIES)
+    if n % 2 == 0:
+        rows = -(-n // 2 // GROUP)
+        halves = (experts, 2, rows, blocks[2])
+        layouts[halves] = layouts[experts, 2 * rows, blocks[2]] = (
+            halves if n // 2 % GROUP else blocks
+        )
+    layouts |= dict.fromkeys([(*single, 1, 1), (*single, 1), single], single)
+    layouts |= dict.fromkeys([(*channels, 1), channels], channels)
+    return layouts | dict.fromkeys([(experts, 1, *blocks[1:]), blocks], blocks)
+
+
 def scales(name: str, value: Any, weights: View) -> View:
     view = arrays.require(name, value)
-    blocks, channels, experts = (scales_shape(weights.shape, per) for per in GRANULARITIES)
-    if view.shape not in (blocks, channels, experts):
+    if view.shape not in layouts_of_scales(weights.shape):
+        blocks, channels, experts = (scales_shape(weights.shape, per) for per in GRANULARITIES)
         raise ArgumentError(
             f"Argument `{name}` has shape {view.shape}, and `{weights.name}` has {weights.shape}."
             f" Pass {blocks} for blocks of {GROUP} x {GROUP}, {channels} for a scale per output"
             f" channel, or {experts} for one per expert."
         )
-    view = array(name, value, ("float32",), ("experts", "rows", "columns")[: len(view.shape)])
+    axes = ("experts", "halves", "rows", "columns")[: len(view.shape)]
+    view = array(name, value, SCALE_DTYPES, axes)
     fits_i32(f"The element count of `{name}`", math.prod(view.shape))
     common_device([weights, view])
     return view

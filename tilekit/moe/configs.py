@@ -1,5 +1,6 @@
 """The constants of each MoE kernel."""
 
+import math
 from dataclasses import dataclass
 
 from .activation import Activation
@@ -42,17 +43,20 @@ class Scaling:
     column_stride: int = 0
     rows: int = 1
     columns: int = 1
+    row_split: int = 0
+    """If it is not 0, the blocks begin anew at this row."""
+    column_split: int = 0
 
     @classmethod
-    def of(cls, shape: tuple[int, ...]) -> "Scaling":
-        if len(shape) == 3:
-            return cls(shape[1] * shape[2], shape[2], 1, GROUP, GROUP)
+    def of(cls, shape: tuple[int, ...], n: int) -> "Scaling":
+        if len(shape) > 2:
+            split = n // 2 if len(shape) == 4 else 0
+            return cls(math.prod(shape[1:]), shape[-1], 1, GROUP, GROUP, split)
         return cls(shape[1], 1) if len(shape) == 2 else cls(1)
 
     def transposed(self) -> "Scaling":
-        return Scaling(
-            self.per_expert, self.column_stride, self.row_stride, self.columns, self.rows
-        )
+        pairs = self.column_stride, self.row_stride, self.columns, self.rows
+        return Scaling(self.per_expert, *pairs, self.column_split, self.row_split)
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,8 @@ class RouteGradientConfig:
     activation: Activation | None
     slots: int
     width: int
+    weighs: bool
+    """The rows for the weights' gradient get their route weights here."""
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,13 @@ from .requests import Call
 
 def perform(call: Call, out: Any, stream: Any) -> Any:
     if needs_op(call.operands.input):
-        from . import torch_ops
+        from . import torch_tracing
 
-        return torch_ops.perform(call, out, stream)
+        return torch_tracing.perform(call, out, stream)
     is_torch = is_tensor(call.operands.input) and (out is None or is_tensor(out))
-    if is_torch and is_recorded(call.operands):
+    if is_torch and (
+        is_recorded(call.operands) or (out is not None and out.grad_fn and is_recorded([out]))
+    ):
         from . import torch_autograd
 
         return torch_autograd.perform(call, out, stream)

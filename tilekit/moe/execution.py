@@ -1,9 +1,10 @@
 """Carries a plan out: allocates, launches, and keeps the memory alive."""
 
+from dataclasses import replace
 from typing import Any
 
 from .. import backends, driver
-from ..arrays import ArraySpec, Stream, View, parse_stream
+from ..arrays import ArraySpec, Stream, View, contiguous, parse_stream
 from ..backends.cuda import streams
 from ..core.arguments import common_device, require_storage
 from ..core.backend import Backend
@@ -27,8 +28,10 @@ def run(request: Request, stream: Any, joined: bool = False) -> dict[str, Any]:
     stream, model = parse_stream(stream), request.views[0]
     _, work = prepare(request, stream)
     used = (view for view in request.views if view.name in work.arrays)
-    arrays = {view.name: _seen_as(view, work.arrays[view.name]) for view in used}
-    arrays |= request.tables(work.sorting)
+    arrays = {
+        view.name: _seen_as(view, work.arrays[view.name], work.dtypes[view.name]) for view in used
+    }
+    arrays |= request.tables()
     allocated, home = [], None if joined else stream
     for name, spec in work.arrays.items():
         if name not in arrays:
@@ -58,8 +61,10 @@ def keep_alive(
         driver.keep_alive(model.device, handle, tables)
 
 
-def _seen_as(view: View, spec: ArraySpec) -> Any:
+def _seen_as(view: View, spec: ArraySpec, dtype: str) -> Any:
     """The plan sees transposed weights as they are stored, and usual strides on axes of one."""
+    if view.dtype != dtype:
+        return replace(view, shape=spec.shape, strides=contiguous(spec.shape), dtype=dtype)
     if (view.shape, view.strides) == (spec.shape, spec.strides):
         return view.array
     return view.library.reshape(view, spec.shape)

@@ -20,9 +20,9 @@ def topk_gating(
     "sigmoid" score. With `renormalize`, a token's weights add up to one.
     """
     if needs_op(logits):
-        from . import torch_ops
+        from . import torch_tracing
 
-        return torch_ops.gate(logits, top_k, scoring, renormalize, stream)
+        return torch_tracing.gate(logits, top_k, scoring, renormalize, stream)
     if is_recorded((logits,)):
         from . import torch_autograd
 

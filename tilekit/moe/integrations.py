@@ -1,23 +1,34 @@
 """The calls that need torch or transformers. Each imports them only when it is made."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import fp8
 from .activation import SWIGLU, Activation
 
+if TYPE_CHECKING:
+    from .transformers_models import ExpertsPath
+
 
 def register_transformers() -> None:
     """Makes `experts_implementation="tilekit"` available to every transformers model."""
+    _transformers_models().register()
+
+
+def explain_experts(model: Any, *, input_dtype: Any = None) -> "list[ExpertsPath]":
+    """For each MoE layer of a transformers model, its `layer` name, its `path` and the `reason`.
+
+    `input_dtype` is that of the hidden states, by default the model's own.
+    """
+    return _transformers_models().explain(model, input_dtype)
+
+
+def _transformers_models() -> Any:
     try:
-        from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
-        from transformers.integrations.moe import ExpertsInterface
+        from . import transformers_models
     except ImportError as error:
         error.add_note("tilekit needs transformers 5.17: pip install 'transformers>=5.17'.")
         raise
-    from .transformers_experts import experts_forward, fp8_experts_forward
-
-    ExpertsInterface.register("tilekit", experts_forward)
-    FP8ExpertsInterface.register("tilekit", fp8_experts_forward)
+    return transformers_models
 
 
 def expert_parallel_layer(

@@ -44,6 +44,9 @@ class Layer(MoeOperation):
     offset: float = 0.0
     gate_up_scales: Spec | None = None
     down_scales: Spec | None = None
+    limit_after: bool = False
+    gate_cap: float | None = None
+    up_cap: float | None = None
 
     @property
     def activation(self) -> Activation:
@@ -79,6 +82,9 @@ class Layer(MoeOperation):
             routes <= _MOST_VECTOR_ROUTES
             and (weights <= _CACHED_WEIGHTS or (is_sparse and not is_slow))
             and not any(stack.transposed or stack.spec.shape[2] % tiles.ALIGNED for stack in stacks)
+            and not any(
+                stack.scaling and stack.scaling.row_split % tiles.ALIGNED for stack in stacks
+            )
             and routes * max(self.down_weights.shape[1:]) <= LARGEST_GRID
         )
 

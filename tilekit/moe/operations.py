@@ -46,20 +46,22 @@ class Route(MoeOperation):
         (routes, rows, _, has_queue), experts = plan.sorting, self.experts
         ids = plan.array("topk_ids", self.ids_dtype, tokens, self.top_k)
         arrays, chunks = (ids, *steps.BLOCK_TABLES, Named("positions")), -(-routes // routing.CHUNK)
+        # A torch op always has a queue, and must fill it. Other calls then bring an empty one.
+        queue = Named("queue") if has_queue else plan.workspace("queue", "int32", 0)
         if chunks <= 1:
             size = max(_SMALLEST_CHUNK, power_of_two(routes))
-            plan.launch(routing.route_one_chunk, (1,), *arrays, routes, experts, rows, size)
+            plan.launch(routing.route_one_chunk, (1,), *arrays, queue, routes, experts, rows, size)
             return
         buckets = max(16, 1 << experts.bit_length())
         unscanned = min(_MOST_UNSCANNED_CHUNKS, _MOST_UNSCANNED_COUNTS // buckets)
         is_scanned = chunks > unscanned
         counts = plan.workspace("counts", "int32", chunks + is_scanned, buckets)
         args = *arrays, counts, routes, experts, buckets
-        plan.launch(routing.count_routes, (chunks,), *args)
+        plan.launch(routing.count_routes, (chunks,), *args, queue)
         if is_scanned:
             plan.launch(routing.scan_counts, (buckets // routing.SCAN_COLUMNS,), counts)
         first_slots = plan.workspace("first_slots", "int32", chunks, buckets)
-        more = first_slots, Named("queue") if has_queue else None, rows
+        more = first_slots, queue if has_queue else None, rows
         plan.launch(routing.place_routes, (chunks,), *args, *more, 0 if is_scanned else unscanned)
 
 

@@ -69,6 +69,7 @@ class Gemm(NamedTuple):
 class Plan:
     machine: Machine
     sorting: Sorting
+    experts: int
     arrays: dict[str, ArraySpec] = field(default_factory=dict)
     """How the kernels see each array. Whichever the caller does not bring is allocated."""
     dtypes: dict[str, str] = field(default_factory=dict)
@@ -128,7 +129,9 @@ class MoeOperation(Operation):
 
 @lru_cache(4096)
 def plan(operation: MoeOperation, tokens: int, machine: Machine) -> Plan:
-    result = Plan(machine, Sorting.of(tokens * operation.top_k, operation.experts))
+    result = Plan(
+        machine, Sorting.of(tokens * operation.top_k, operation.experts), operation.experts
+    )
     if operation.has_routing:
         for name, size in result.sorting.table_sizes.items():
             result.array(name, "int32", size)

@@ -59,7 +59,7 @@ def run(
         try:
             addresses = [0 if array is None else array.data_ptr() for array in operands]
             traits = map(_traits, operands, addresses)
-            sorting = routes and (routes[:3], routes.tables[0].get_device())
+            sorting = routes and (routes[:3], routes.tables[1].get_device(), routes.tables[1].shape)
             found = _known.get(key := (get_ident(), options, sorting, *traits))
         except (AttributeError, RuntimeError, TypeError):  # another library's array, or a mistake
             key = found = None
@@ -171,10 +171,10 @@ class _Repeat:
         for name, shape, dtype in self._results:
             results[name] = array = library.allocate(model, shape, dtype, home)
             addresses.append(array.data_ptr())
-        if self._offsets:
+        if self._workspace_bytes:
             allocated.append(library.allocate(model, (self._workspace_bytes,), "uint8", home))
-            start = allocated[0].data_ptr()
-            addresses += [start + offset for offset in self._offsets]
+        start = allocated[0].data_ptr() if allocated else 0
+        addresses += [start + offset for offset in self._offsets]
         sequence.submit(addresses, handle)
         execution.keep_alive(model, handle, stream, routes, [*allocated, *results.values()])
         return Done(self._operation, self._tokens, results, library, handle)

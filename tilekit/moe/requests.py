@@ -9,13 +9,13 @@ from ..core.backend import LARGEST_GRID_SIDE
 from ..errors import ArgumentError
 from ..serving.operations import Spec
 from . import checks
-from .activation import Activation
+from .activation import Activation, is_finite
 from .backward import GatingBackward, LayerBackward, MatmulBackward
 from .configs import FP8, GRANULARITIES
 from .layer_operations import Layer, TrainingLayer
 from .operations import Gating, Matmul, Quantize, Route
 from .plan import MoeOperation
-from .sorting import Sorting
+from .sorting import TABLES, Sorting
 
 LAYER, TOKEN_ROWS, ROUTED_ROWS = "layer", "token_rows", "routed_rows"
 _SCORINGS = ("softmax", "sigmoid")
@@ -35,7 +35,7 @@ class Routes(NamedTuple):
     top_k: int
     experts: int
     tables: list[Any]
-    """Those that a compiled graph made are longer than they need to be."""
+    """Those that a torch op made are longer than they need to be, which no kernel minds."""
     home: int | None = None
     """The stream that the tables were allocated on, if they must be kept alive off it."""
 
@@ -87,11 +87,10 @@ class Request(NamedTuple):
             return self.views
         return [*self.views, arrays.require("routing", self.routes.tables[1])]
 
-    def tables(self, sorting: Sorting) -> dict[str, Any]:
+    def tables(self) -> dict[str, Any]:
         if self.routes is None:
             return {}
-        pairs = zip(sorting.table_sizes.items(), self.routes.tables, strict=False)
-        return {name: own if own.shape[0] == size else own[:size] for (name, size), own in pairs}
+        return dict(zip(TABLES, self.routes.tables, strict=False))
 
 
 def gating(logits: Any, top_k: Any, scoring: Any, renormalize: Any) -> Request:
@@ -189,7 +188,7 @@ def _matmul(call: Call, out: Any) -> Request:
         weighted=scales is not None,
         transposed=checks.is_transposed(weights),
         bias=_unaligned(bias),
-        scales=_unaligned(weight_scales),
+        scales=_scales_spec(weight_scales, weights),
         route_weights_dtype=scales.dtype if scales else "float32",
     )
     return Request(operation, tokens, views + result, call.routes)
@@ -218,6 +217,10 @@ def _layer(call: Call, out: Any, kind: type[Layer]) -> Request:
     views = [view for view in (x, *stacks, scales, gate_up_bias, down_bias) if view]
     result = checks.output(out, (tokens, width), views)
     checks.fits_i32("The element count of the routed rows", tokens * top_k * max(inner, width))
+    settings: dict[str, Any] = {
+        name: float(value) if is_finite(value) else value
+        for name, value in vars(activation).items()
+    }
     operation = kind(
         top_k,
         experts,
@@ -230,14 +233,9 @@ def _layer(call: Call, out: Any, kind: type[Layer]) -> Request:
         gate_up_bias=_unaligned(gate_up_bias),
         down_bias=_unaligned(down_bias),
         route_weights_dtype=scales.dtype,
-        function=activation.function,
-        gated=activation.gated,
-        interleaved=activation.interleaved,
-        limit=None if activation.limit is None else float(activation.limit),
-        alpha=float(activation.alpha),
-        offset=float(activation.offset),
-        gate_up_scales=_unaligned(gate_up_scales),
-        down_scales=_unaligned(down_scales),
+        gate_up_scales=_scales_spec(gate_up_scales, gate_up),
+        down_scales=_scales_spec(down_scales, down),
+        **settings,
     )
     return Request(operation, tokens, views + result, call.routes)
 
@@ -258,6 +256,14 @@ def _dtypes_for(*stacks: View) -> tuple[str, ...]:
 def _unaligned(view: View | None) -> Spec | None:
     """No kernel depends on the alignment of a bias or of scales."""
     return None if view is None else Spec(view.shape, view.dtype)
+
+
+def _scales_spec(view: View | None, weights: View) -> Spec | None:
+    """Kernels see E8M0 as its bytes, since not every GPU has the type."""
+    if view is None:
+        return None
+    shape = checks.layouts_of_scales(weights.shape)[view.shape]
+    return Spec(shape, "uint8" if view.itemsize == 1 else view.dtype)
 
 
 def _result(given: list[View], width: int, dtype: str) -> Spec:

@@ -20,9 +20,9 @@ class MoeRouting:
     def __init__(self, topk_ids: Any, num_experts: int, *, stream: Any = None) -> None:
         self._home = None
         if needs_op(topk_ids):
-            from . import torch_ops
+            from . import torch_tracing
 
-            tables = torch_ops.route(topk_ids, num_experts, stream)
+            tables = torch_tracing.route(topk_ids, num_experts, stream)
             tokens, top_k = (*topk_ids.shape, 1, 1)[:2]  # the op refuses any other rank
         elif isinstance(topk_ids, ArraySpec):
             num_experts = requests.route(topk_ids, num_experts).operation.experts

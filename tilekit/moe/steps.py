@@ -53,7 +53,7 @@ class Stack(NamedTuple):
     def scaling(self) -> Scaling | None:
         if self.scales is None:
             return None
-        scaling = Scaling.of(self.scales.shape)
+        scaling = Scaling.of(self.scales.shape, self.spec.shape[1 + self.is_reversed])
         return scaling.transposed() if self.is_reversed else scaling
 
     @property
@@ -125,7 +125,7 @@ def gemm(
         configs = [replace(whole, share=share) for share in (PLAIN_BLOCKS, TALL_BLOCKS)]
     for config in configs:
         kind = config, x_scales is not None, shapes.has_few_blocks(config, blocks)
-        key = tuned.key_of(*kind)
+        key = tuned.key_of(*kind, preactivations is not None, plan.dtypes[out] == "float32")
         shipped = shapes.shipped(architecture, *kind, preactivations is not None)
         tiles = dict(plan.machine.tuned).get(key, shipped)
         most = min(blocks // 2, experts + 1) if config.share == TALL_BLOCKS else blocks
@@ -164,6 +164,6 @@ def sum_routes(
 ) -> None:
     height, width = plan.arrays[out].shape
     grid = tall_grid(-(-width // _SUM_WIDTH), height, _SUM_TOKENS)
-    arrays = rows, Named("positions") if is_sorted else None, scales, out
-    constants = width, routes_per_row, _SUM_TOKENS, _SUM_WIDTH
-    plan.launch(row_kernels.sum_routes, grid, *arrays, *constants)
+    tables = Named("positions"), Named("owners"), plan.experts, plan.sorting.rows
+    constants = is_sorted, width, routes_per_row, _SUM_TOKENS, _SUM_WIDTH
+    plan.launch(row_kernels.sum_routes, grid, rows, scales, out, *tables, *constants)

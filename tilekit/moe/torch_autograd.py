@@ -1,7 +1,9 @@
 """The MoE calls under eager autograd, where a Function costs the host less than an op does."""
 
+import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,8 @@ from torch import Tensor
 from ..core import modes
 from . import passes, requests, torch_passes, torch_streams
 from .requests import Call, Operands
+
+_FREED = "tilekit: a backward pass has freed this graph"
 
 
 def perform(call: Call, out: Tensor | None, stream: Any) -> Tensor:
@@ -20,9 +24,28 @@ def perform(call: Call, out: Tensor | None, stream: Any) -> Tensor:
         result = _Experts.apply(call, stream, *call.operands)
         if out is None:
             return result
-        if out.grad_fn and not out._is_view():
-            out.detach_()  # a reused output would chain every call's graph to the one before
-        return out.copy_(result)
+        if out._is_view() and result.grad_fn:
+            result.grad_fn.register_prehook(partial(_note_if_freed, weakref.ref(out._base)))
+        _without_history(out).copy_(result)
+        return out
+
+
+def _without_history(out: Tensor) -> Tensor:
+    """A reused output would chain every call's graph to the one before.
+
+    A slice shares its history with the rest of its buffer, which needs it until it is freed.
+    """
+    if not out._is_view():
+        return out.detach_() if out.grad_fn else out
+    if out._base.grad_fn and _FREED in out._base.grad_fn.metadata:
+        return out._base.detach_().as_strided(out.shape, out.stride(), out.storage_offset())
+    return out
+
+
+def _note_if_freed(buffer: "weakref.ref[Tensor]", gradients: Any) -> None:
+    is_kept = torch._C._autograd._get_current_graph_task_keep_graph()
+    if not is_kept and (whole := buffer()) is not None and whole.grad_fn:
+        whole.grad_fn.metadata[_FREED] = True
 
 
 def gate(

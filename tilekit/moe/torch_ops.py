@@ -1,4 +1,5 @@
-"""The MoE calls as torch ops. Imported only while torch.compile traces one of them.
+"""The MoE calls as torch ops. Programs that torch.export saved name them, so an op keeps its
+name and its arguments, and a new argument comes last and has a default.
 
 An op makes the eager call's checks when it runs, and so raises the same errors. Its shape function
 accepts anything and never branches on the token count, which would recompile.
@@ -6,19 +7,21 @@ accepts anything and never branches on the token count, which would recompile.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..arrays import parse_stream
-from ..errors import ArgumentError
-from . import checks, execution, passes, requests, torch_passes, torch_streams
+from . import execution, passes, requests, torch_passes, torch_streams
 from .activation import Activation
-from .configs import FULL_ROWS
+from .configs import FULL_ROWS, scales_shape
 from .requests import LAYER, Call, Operands, Routes
 from .sorting import FEWEST_ROWS, TABLES
 
+LAYOUT = 2
+"""Grows when the sizes of a routing's tables change. As an argument it is in the keys of torch's
+compile caches, which would otherwise keep the sizes of an earlier release."""
 _OPERANDS = len(Operands._fields)
 _TENSORS = _OPERANDS + len(TABLES)
 _CALL = (
@@ -29,14 +32,27 @@ _CALL = (
     " bool interleaved, float? limit, float alpha, float offset"
 )
 """The schema of a Call."""
+_LATER = "bool limit_after=False, float? gate_cap=None, float? up_cap=None"
+"""The rest of it, which follows an op's own three arguments."""
+_OWN = slice(_CALL.count(",") + 1, _CALL.count(",") + 4)
 
 
-def _flatten(call: Call) -> tuple[Any, ...]:
+def flatten(call: Call, *between: Any) -> tuple[Any, ...]:
     routes, own = call.routes, call.activation
     sizes = routes.top_k, routes.experts, routes.home, bool(call.allow_large_weights)
     activation = own.function, own.gated, own.interleaved, own.limit, own.alpha, own.offset
     tables = (*routes.tables, None)[: len(TABLES)]
-    return *call.operands, *tables, call.kind, *sizes, *activation
+    return (
+        *call.operands,
+        *tables,
+        call.kind,
+        *sizes,
+        *activation,
+        *between,
+        own.limit_after,
+        own.gate_cap,
+        own.up_cap,
+    )
 
 
 def _unflatten(flat: Any) -> Call:
@@ -44,62 +60,12 @@ def _unflatten(flat: Any) -> Call:
         Operands(*flat[:_OPERANDS]),
         [table for table in flat[_OPERANDS:_TENSORS] if table is not None],
     )
-    kind, top_k, experts, home, large, function, gated, interleaved, *numbers = flat[_TENSORS:]
-    limit, alpha, offset = numbers
+    kind, top_k, experts, home, large, *settings = flat[_TENSORS : _OWN.start] + flat[_OWN.stop :]
     activation = Activation(
-        function, gated=gated, interleaved=interleaved, limit=limit, alpha=alpha, offset=offset
+        **{f.name: v for f, v in zip(fields(Activation), settings, strict=False)}
     )
     routes = Routes(tables[2].shape[0] // max(top_k, 1), top_k, experts, tables, home)
     return Call(kind, operands, routes, large, activation)
-
-
-# What torch.compile traces.
-
-
-def route(ids: Tensor, experts: Any, stream: Any) -> list[Tensor]:
-    if type(experts) is not int:
-        experts = checks.count("num_experts", experts, checks.MOST_EXPERTS)
-    return list(_with_stream("moe_route", stream, ids, experts))
-
-
-def gate(
-    logits: Tensor, top_k: Any, scoring: Any, renormalize: Any, stream: Any
-) -> tuple[Tensor, Tensor]:
-    if type(top_k) is not int:
-        top_k = checks.count("top_k", top_k, checks.MOST_EXPERTS)
-    requests.check_scoring(scoring, renormalize)
-    return _with_stream("moe_gate", stream, logits, top_k, scoring, renormalize)
-
-
-def perform(call: Call, out: Any, stream: Any) -> Tensor:
-    for name, value in zip((*call.names, "out"), (*call.operands, out), strict=True):
-        if not (value is None or isinstance(value, Tensor)):
-            raise ArgumentError(
-                f"Argument `{name}` is a {type(value).__name__}. To be compiled, pass a tensor."
-            )
-    for_training = torch.is_grad_enabled() and any(
-        operand is not None and operand.requires_grad for operand in call.operands
-    )
-    torch_passes.refuse_fp8_gradients(call)
-    checked = None if out is None else out.detach()
-    result, _ = _with_stream("moe_forward", stream, *_flatten(call), checked, for_training)
-    return result if out is None else out.copy_(result)
-
-
-def _with_stream(op: str, stream: Any, *args: Any) -> Any:
-    """Dynamo hides a torch stream's handle, and guards the stream only once it is compared."""
-    if isinstance(stream, torch.Stream) and stream == stream:
-        return _with_torch_stream(op, stream, *args)
-    handle = None if stream is None else parse_stream(stream).handle  # type: ignore[union-attr]
-    return getattr(torch.ops.tilekit, op)(*args, handle)
-
-
-@torch.compiler.allow_in_graph
-def _with_torch_stream(op: str, stream: Any, *args: Any) -> Any:
-    return getattr(torch.ops.tilekit, op)(*args, parse_stream(stream).handle)  # type: ignore[union-attr]
-
-
-# The ops.
 
 
 def _op(name: str, schema: str) -> Callable[[Callable[..., Any]], Any]:
@@ -123,10 +89,12 @@ def _extent(tensor: Tensor | None, axis: int) -> int:
 
 
 @_op(
-    "moe_route", "(Tensor ids, SymInt experts, SymInt? stream) -> (Tensor, Tensor, Tensor, Tensor)"
+    "moe_route",
+    "(Tensor ids, SymInt experts, SymInt? stream, int layout=1)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
 )
-def _route(ids: Tensor, experts: int, stream: int | None) -> tuple[Tensor, ...]:
-    request, tables = requests.route(ids, experts), _tables(ids, experts, stream)
+def _route(ids: Tensor, experts: int, stream: int | None, *_: int) -> tuple[Tensor, ...]:
+    request, tables = requests.route(ids, experts), _tables(ids, experts)
     routes = Routes(request.tokens, request.operation.top_k, experts, list(tables))
     with _joined(stream, ids):
         execution.run(request._replace(routes=routes), stream, joined=True)
@@ -134,12 +102,31 @@ def _route(ids: Tensor, experts: int, stream: int | None) -> tuple[Tensor, ...]:
 
 
 @_route.register_fake
-def _tables(ids: Tensor, experts: int, stream: int | None) -> tuple[Tensor, ...]:
-    """Long enough for blocks of any height."""
+def _tables(ids: Tensor, experts: int, *_: Any) -> tuple[Tensor, ...]:
+    """Long enough for blocks of any height, and short enough for the routing to fill."""
     routes, buckets = ids.numel(), torch.sym_max(experts, 0) + 1
-    blocks = routes // FEWEST_ROWS + buckets + 2
-    sizes = routes + buckets * FULL_ROWS, blocks, routes, blocks
+    blocks = torch.sym_min(2 * routes, routes // FEWEST_ROWS + buckets + 2)
+    sizes = (
+        torch.sym_min(FEWEST_ROWS * routes, routes + buckets * FULL_ROWS),
+        blocks,
+        routes,
+        blocks,
+    )
     return tuple(ids.new_empty(size, dtype=torch.int32) for size in sizes)
+
+
+@_op("moe_quantize", "(Tensor weights, str per, SymInt? stream) -> (Tensor, Tensor)")
+def _quantize(weights: Tensor, per: str, stream: int | None) -> tuple[Tensor, Tensor]:
+    with _joined(stream, weights):
+        arrays = execution.run(requests.quantizing(weights, per), stream, joined=True)
+    return arrays["values"], arrays["scales"]
+
+
+@_quantize.register_fake
+def _quantize_shapes(weights: Tensor, per: str, stream: int | None) -> tuple[Tensor, Tensor]:
+    shape = tuple(_extent(weights, axis) for axis in range(3))
+    values = weights.new_empty(shape, dtype=torch.float8_e4m3fn)
+    return values, weights.new_empty(scales_shape(shape, per), dtype=torch.float32)
 
 
 @_op(
@@ -181,13 +168,16 @@ def _differentiate_gate(ctx: Any, _: Any, upstream: Tensor) -> tuple[Tensor | No
 _gate.register_autograd(_differentiate_gate, setup_context=_save_gate)
 
 
-@_op("moe_forward", f"({_CALL}, Tensor? out, bool training, SymInt? stream) -> (Tensor, Tensor)")
+@_op(
+    "moe_forward",
+    f"({_CALL}, Tensor? out, bool training, SymInt? stream, {_LATER}) -> (Tensor, Tensor)",
+)
 def _forward(*args: Any) -> tuple[Tensor, Tensor]:
     """The result and the preactivations, which are of rank 1 if there are none.
 
     `out` is only checked.
     """
-    call, (out, for_training, stream) = _unflatten(args[:-3]), args[-3:]
+    call, (out, for_training, stream) = _unflatten(args), args[_OWN]
     if out is not None:
         requests.forward(call, out)
     with _joined(stream, call.operands.input):
@@ -201,7 +191,7 @@ def _forward_shapes(*args: Any) -> tuple[Tensor, Tensor]:
         Operands(*args[:_OPERANDS]),
         args[_OPERANDS + TABLES.index("positions")].shape[0],
     )
-    is_layer, (out, for_training, _) = args[_TENSORS] == LAYER, args[-3:]
+    is_layer, (out, for_training, _) = args[_TENSORS] == LAYER, args[_OWN]
     kept = routes, _extent(given.weights, 1)
     shape = (_extent(given.input, 0), _extent(given.down_weights, 1)) if is_layer else kept
     result = given.input.new_empty(shape if out is None else out.shape)
@@ -209,19 +199,20 @@ def _forward_shapes(*args: Any) -> tuple[Tensor, Tensor]:
 
 
 @_op(
-    "moe_backward", f"({_CALL}, Tensor gradient, Tensor preactivations, bool[] wanted) -> Tensor[]"
+    "moe_backward",
+    f"({_CALL}, Tensor gradient, Tensor preactivations, bool[] wanted, {_LATER}) -> Tensor[]",
 )
 def _backward(*args: Any) -> list[Tensor]:
     """The wanted gradients alone."""
-    gradient, preactivations, wanted = args[-3:]
+    gradient, preactivations, wanted = args[_OWN]
     kept = preactivations if preactivations.dim() == 2 else None
-    gradients = torch_passes.backward(_unflatten(args[:-3]), gradient, kept, wanted)
+    gradients = torch_passes.backward(_unflatten(args), gradient, kept, wanted)
     return [gradient for gradient in gradients if gradient is not None]
 
 
 @_backward.register_fake
 def _backward_shapes(*args: Any) -> list[Tensor]:
-    given, (gradient, _, wanted) = Operands(*args[:_OPERANDS]), args[-3:]
+    given, (gradient, _, wanted) = Operands(*args[:_OPERANDS]), args[_OWN]
     kind, top_k = args[_TENSORS : _TENSORS + 2]
     rows = _extent(gradient, 0) // (top_k if kind == requests.TOKEN_ROWS else 1)
 
@@ -240,19 +231,22 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.wanted = [operand is not None and operand.requires_grad for operand in operands]
     saved = torch_passes.to_save(inputs[_TENSORS], operands, ctx.wanted, preactivations.dim() == 2)
     ctx.save_for_backward(*saved, *inputs[_OPERANDS:_TENSORS], preactivations)
-    ctx.options, ctx.arity = inputs[_TENSORS:-3], len(inputs)
+    ctx.options, ctx.later = inputs[_TENSORS : _OWN.start], inputs[_OWN.stop :]
     ctx.mark_non_differentiable(preactivations)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, gradient: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
     torch_passes.refuse_second_order()
+    arity = len(ctx.needs_input_grad)
     if gradient is None:
-        return (None,) * ctx.arity
+        return (None,) * arity
     *tensors, preactivations = ctx.saved_tensors
-    found = iter(_backward(*tensors, *ctx.options, gradient, preactivations, ctx.wanted))
+    found = iter(
+        _backward(*tensors, *ctx.options, gradient, preactivations, ctx.wanted, *ctx.later)
+    )
     gradients = [next(found) if is_wanted else None for is_wanted in ctx.wanted]
-    return *gradients, *[None] * (ctx.arity - _OPERANDS)
+    return *gradients, *[None] * (arity - _OPERANDS)
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

@@ -1,46 +1,23 @@
 """Says which Activation a transformers experts module computes, if that is certain.
 
-A function is recognised by where its code was defined, which a subclass, a patch or a wrapper
-changes. It is then tried once against the formula, in case a release has changed it.
+Only the code of torch and of transformers is trusted, which a subclass, a patch or a wrapper is
+not. It is then tried once against each formula, so a new family is fused if its gate is known.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import permutations, product
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .activation import SWIGLU, Activation, is_finite
+from .transformers_code import names_in
 
-
-class _Gate(NamedTuple):
-    """What an `_apply_gate` computes. `limit` and `alpha` name attributes of its module."""
-
-    uses_act_fn: bool = False
-    limit: str | None = None
-    alpha: str | None = None
-    offset: float = 0.0
-    interleaved: bool = False
-
-
-_PLAIN, _CLAMPED = _Gate(uses_act_fn=True), _Gate(uses_act_fn=True, limit="limit")
-_SHIFTED = _Gate(limit="swiglu_limit", alpha="swiglu_alpha", offset=1.0)
-_GATES = {
-    "_default_apply_gate": (_PLAIN,),
-    "DeepseekV4Experts._apply_gate": (_CLAMPED,),
-    "FP8Experts._apply_gate": (_SHIFTED, _CLAMPED, _PLAIN),
-    "Glm5NextTextExperts._apply_gate": (_Gate(limit="swiglu_limit"),),
-    "HYV4Experts._apply_gate": (_Gate(limit="swiglu_limit"),),
-    "GptOssExperts._apply_gate": (
-        _Gate(limit="limit", alpha="alpha", offset=1.0, interleaved=True),
-    ),
-    "OpenAIPrivacyFilterExperts._apply_gate": (_Gate(limit="limit", alpha="alpha", offset=1.0),),
-    "MiniMaxM3VLExperts._apply_gate": (_SHIFTED,),
-}
-"""Of several forms, a module has the first whose alpha, or else limit, is not None."""
 _FUNCTIONS = {
     "SiLU.forward": "silu",
     "SiLUActivation.forward": "silu",
@@ -50,56 +27,79 @@ _FUNCTIONS = {
     "AccurateGELUActivation.forward": "gelu_tanh",
     "ReLUSquaredActivation.forward": "relu2",
 }
-_TRIAL_LIMIT, _TRIAL_ALPHA = 2.5, 1.3
+_TRIAL_NUMBERS = 2.5, 1.3, 3.7, 0.9, 5.1, 1.9
+_ROLES = (), ("limit",), ("alpha",), ("limit", "alpha"), ("gate_cap", "up_cap")
+"""The sets of an Activation's numbers that a gate may take from its module."""
+
+Outline = tuple[Any, ...]
+"""A method, then the name, kind and value of each attribute that it reads. A positive number is
+there by its position in a list, so that one trial serves every value."""
 
 
 def recognise(module: Any) -> Activation | None:
     if not module.has_gate:
         function = _function_of(module.act_fn)
         return Activation(function, gated=False) if function else None
-    forms = () if "_apply_gate" in module.__dict__ else _known_gate(type(module)._apply_gate)
-    for form in forms:
-        gate = _Gate(*form)
-        if (name := gate.alpha or gate.limit) is None or getattr(module, name) is not None:
-            return _with_numbers(gate, module)
-    return None
-
-
-def _with_numbers(gate: _Gate, module: Any) -> Activation | None:
-    function = _function_of(module.act_fn) if gate.uses_act_fn else "silu"
-    if function == "silu" and gate == _PLAIN:
-        return SWIGLU
-    limit = getattr(module, gate.limit) if gate.limit else None
-    alpha = getattr(module, gate.alpha) if gate.alpha else 1.0
-    if not (function and is_finite(alpha)) or (gate.limit and not (is_finite(limit) and limit > 0)):  # type: ignore[operator]
+    numbers: list[float] = []
+    if (outline := _outline(module, "_apply_gate", numbers)) is None:
         return None
-    return _activation(gate, function, limit, alpha)
+    if (form := _known_form(outline)) is None:
+        return None
+    settings = {**dict(form[0]), **{role: numbers[position] for role, position in form[1]}}
+    return Activation(**settings) if settings else SWIGLU
 
 
-def _activation(gate: _Gate, function: str, limit: float | None, alpha: float) -> Activation:
-    return Activation(
-        function, interleaved=gate.interleaved, limit=limit, alpha=alpha, offset=gate.offset
+def _outline(owner: Any, method: str, numbers: list[float]) -> Outline | None:
+    own, function = owner.__dict__, getattr(type(owner), method)
+    if method in own or (names := _trusted_names(function)) is None:
+        return None
+    attributes = []
+    for name in names:
+        if name in owner._parameters or name in owner._buffers:
+            return None
+        if name not in own and name not in owner._modules:
+            continue  # it belongs to a tensor or to torch, or else the trial fails
+        value, kind = getattr(owner, name), "constant"
+        if is_finite(value) and value > 0:
+            numbers.append(value)
+            kind, value = "number", len(numbers) - 1
+        elif not (value is None or isinstance(value, int | float)):
+            if (known := _function_of(value)) is not None:
+                kind, value = "function", known
+            elif _is_plain(value) and (inner := _outline(value, "forward", numbers)) is not None:
+                kind, value = "module", inner
+            else:
+                return None
+        attributes.append((name, kind, value))
+    return function, *attributes
+
+
+def _is_plain(module: Any) -> bool:
+    return (
+        isinstance(module, torch.nn.Module)
+        and "forward" not in module.__dict__
+        and not (module._forward_hooks or module._forward_pre_hooks)
+        and not (module._backward_hooks or module._backward_pre_hooks)
     )
 
 
 def _function_of(act_fn: Any) -> str | None:
     if act_fn is functional.silu:
         return "silu"
-    if not isinstance(act_fn, torch.nn.Module) or "forward" in act_fn.__dict__:
-        return None
-    if act_fn._forward_hooks or act_fn._forward_pre_hooks:
-        return None
-    if act_fn._backward_hooks or act_fn._backward_pre_hooks:
-        return None
-    return _known_function(type(act_fn), type(act_fn).forward)
+    return _known_function(type(act_fn), type(act_fn).forward) if _is_plain(act_fn) else None
 
 
-# torch.compile runs these two while it traces, and keeps their answers.
+# torch.compile runs these three while it traces, and keeps their answers.
 
 
 @torch.compiler.assume_constant_result
-def _known_gate(apply_gate: Callable[..., Tensor]) -> tuple[Any, ...]:
-    return tuple(map(tuple, _tried_gate(apply_gate)))
+def _trusted_names(function: Callable[..., Tensor]) -> tuple[str, ...] | None:
+    return names_in(function) if _origin(function) else None
+
+
+@torch.compiler.assume_constant_result
+def _known_form(outline: Outline) -> tuple[Any, Any] | None:
+    return _tried_form(outline)
 
 
 @torch.compiler.assume_constant_result
@@ -108,21 +108,54 @@ def _known_function(kind: type, forward: Callable[..., Tensor]) -> str | None:
 
 
 @cache
-def _tried_gate(apply_gate: Callable[..., Tensor]) -> tuple[_Gate, ...]:
-    forms = _GATES.get(_origin(apply_gate), ())
-    return forms if all(_has_form(apply_gate, gate, forms) for gate in forms) else ()
+def _tried_form(outline: Outline) -> tuple[Any, Any] | None:
+    """The Activation's settings that are not its defaults, and the position of each number."""
+    with _disable_current_modes():  # a fake mode would leave the trial without values
+        return _first_form(outline)
 
 
-def _has_form(apply_gate: Callable[..., Tensor], gate: _Gate, forms: tuple[_Gate, ...]) -> bool:
-    numbers: dict[str | None, float | None] = {n: None for f in forms for n in (f.limit, f.alpha)}
-    numbers |= {gate.limit: _TRIAL_LIMIT, gate.alpha: _TRIAL_ALPHA}
-    stand_in = SimpleNamespace(**{name: value for name, value in numbers.items() if name})
-    function = "relu2" if gate.uses_act_fn else "silu"
-    if gate.uses_act_fn:
-        stand_in.act_fn = lambda x: _formula(x, Activation(function, gated=False))
-    limit, alpha = _TRIAL_LIMIT if gate.limit else None, _TRIAL_ALPHA if gate.alpha else 1.0
-    due = _activation(gate, function, limit, alpha)
-    return _computes(lambda x: apply_gate(stand_in, x), due)
+def _first_form(outline: Outline) -> tuple[Any, Any] | None:
+    used: list[int] = []
+    try:
+        actual = _stand_in(outline, used)(_trial_rows())
+    except Exception:  # it needs more than an outline has
+        return None
+    for settings, roles in _forms(used):
+        try:
+            numbers: dict[str, Any] = {role: _TRIAL_NUMBERS[at] for role, at in roles}
+            due = Activation(**settings, **numbers)
+        except ValueError:
+            continue
+        if _equals(actual, due):
+            defaults = vars(SWIGLU)
+            return tuple(pair for pair in settings.items() if pair[1] != defaults[pair[0]]), roles
+    return None
+
+
+def _stand_in(outline: Outline, used: list[int]) -> Callable[..., Tensor]:
+    (function, *attributes), owner = outline, SimpleNamespace()
+    for name, kind, value in attributes:
+        if kind == "number":
+            used.append(value)
+            value = _TRIAL_NUMBERS[value]
+        elif kind == "function":
+            value = lambda x, known=value: _formula(x, Activation(known, gated=False))  # noqa: E731
+        elif kind == "module":
+            value = _stand_in(value, used)
+        setattr(owner, name, value)
+    return lambda *rows: function(owner, *rows)
+
+
+def _forms(positions: list[int]) -> Iterator[tuple[dict[str, Any], tuple[tuple[str, int], ...]]]:
+    choices = {
+        "function": ("silu", "gelu_tanh", "relu2"),
+        "interleaved": (False, True),
+        "offset": (0.0, 1.0),
+        "limit_after": (False, True),
+    }
+    for values, roles in product(product(*choices.values()), _ROLES):
+        for chosen in permutations(positions, len(roles)):
+            yield dict(zip(choices, values, strict=True)), tuple(zip(roles, chosen, strict=True))
 
 
 @cache
@@ -130,7 +163,9 @@ def _tried_function(kind: type, forward: Callable[..., Tensor]) -> str | None:
     origin = _origin(forward)
     if (function := _FUNCTIONS.get(origin)) is None or origin != f"{kind.__qualname__}.forward":
         return None
-    return function if _computes(lambda x: kind()(x), Activation(function, gated=False)) else None
+    with _disable_current_modes():
+        is_equal = _equals(kind()(_trial_rows()), Activation(function, gated=False))
+    return function if is_equal else None
 
 
 def _origin(function: Any) -> str:
@@ -139,27 +174,30 @@ def _origin(function: Any) -> str:
     return function.__code__.co_qualname if package in ("torch", "transformers") else ""
 
 
-def _computes(function: Callable[[Tensor], Tensor], activation: Activation) -> bool:
-    """On values of both signs, from near zero to far beyond any limit, in scrambled pairs."""
+def _trial_rows() -> Tensor:
+    """Values of both signs, from near zero to beyond float16, in scrambled pairs."""
     steps = torch.arange(1024, dtype=torch.float64, device="cpu")
-    x = (steps * 389 % 1024 / 64 - 8).sinh().reshape(16, 64)
-    try:
-        actual = function(x.clone())
-    except (AttributeError, TypeError):  # it needs more than the formula has
-        return False
-    due = _formula(x, activation)
-    return actual.shape == due.shape and torch.allclose(actual, due, rtol=1e-7, atol=1e-9)
+    return ((steps * 389 % 1024 / 512 - 1) * 12).sinh().float().double().reshape(16, 64)
+
+
+def _equals(actual: Tensor, activation: Activation) -> bool:
+    """Some gates compute in float32."""
+    due = _formula(_trial_rows(), activation)
+    return actual.shape == due.shape and torch.allclose(actual, due, rtol=1e-5, atol=1e-9)
 
 
 def _formula(x: Tensor, activation: Activation) -> Tensor:
-    gate, up = x, torch.ones_like(x)
+    def capped(values: Tensor, cap: float | None) -> Tensor:
+        return values if cap is None else cap * torch.tanh(values / cap)
+
+    gate, up, limit = x, torch.ones_like(x), activation.limit or torch.inf
     if activation.gated:
         gate, up = (x[:, ::2], x[:, 1::2]) if activation.interleaved else x.chunk(2, 1)
-    if limit := activation.limit:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    values = {
-        "silu": gate * torch.sigmoid(activation.alpha * gate),
+    gate = gate if activation.limit_after else gate.clamp(max=limit)
+    first = {
+        "silu": capped(gate, activation.gate_cap) * torch.sigmoid(activation.alpha * gate),
         "gelu_tanh": functional.gelu(gate, approximate="tanh"),
         "relu2": gate.relu().square(),
-    }
-    return values[activation.function] * (up + activation.offset)
+    }[activation.function]
+    first = first.clamp(max=limit) if activation.limit_after else first
+    return first * (capped(up.clamp(-limit, limit), activation.up_cap) + activation.offset)

@@ -2,28 +2,41 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
 
 from ..compiler import cache
 from ..errors import TilekitError
+from ..support import storage
 from ..tuning import choices
 from ..tuning.choices import Choice
 from ..tuning.space import Question
-from .configs import SORTED, GemmConfig, Tiles
+from .configs import GROUP, SORTED, GemmConfig, Tiles
 from .tiles import height_of
 
 NAME = "tilekit.moe"
 _SPACE = "tiles 1"
 """The version of the keys and of the fields of Tiles."""
 _NOTES = hashlib.sha256(f"{NAME} {_SPACE}".encode()).hexdigest()
+_SIDES = (16, 32, 64, 128, 256, 512)
+_VALID: dict[str, Sequence[int | None]] = {
+    "columns": _SIDES,
+    "depth": _SIDES,
+    "occupancy": range(1, 33),
+    "warps": (None, 1, 2, 4, 8, 16),
+    "latency": (None, *range(1, 11)),
+    "group": range(1, 1025),
+}
+"""The other fields of Tiles are flags."""
 
 Chosen = tuple[tuple[Question, Choice], ...]
 
 
-def key_of(config: GemmConfig, is_fp8: bool, is_few: bool) -> str:
+def key_of(
+    config: GemmConfig, is_fp8: bool, is_few: bool, keeps_preactivations: bool, is_wide: bool
+) -> str:
     """What decides a GEMM's speed. The activation's function and the biases hardly do."""
     activation, scaling = config.activation, config.scaling
     notes = {
@@ -36,6 +49,8 @@ def key_of(config: GemmConfig, is_fp8: bool, is_few: bool) -> str:
         "gathered": config.routes_per_row != SORTED,
         "scattered": not config.sorted_out,
         "few blocks": is_few,
+        "keeps preactivations": keeps_preactivations,
+        "float32 output": is_wide,
     }
     sizes = f"{height_of(config)} x {config.k}, {config.share} blocks of {config.rows}"
     return ", ".join([sizes, *(note for note, holds in notes.items() if holds)])
@@ -85,8 +100,16 @@ def _cached_rows() -> list[dict[str, str]]:
 
 def _parse(key: str, label: str) -> Tiles:
     try:
-        return Tiles(**json.loads(label))
-    except (TypeError, ValueError):
+        tiles = Tiles(**json.loads(label))
+        for name, value in asdict(tiles).items():
+            allowed = _VALID.get(name, (False, True))
+            if not any(value == own and type(value) is type(own) for own in allowed):
+                raise ValueError(f"`{name}` is {value!r}")
+        if "fp8 weights" in key and tiles.depth > GROUP:
+            raise ValueError(f"`depth` is {tiles.depth}, and a scale covers {GROUP}")
+    except (TypeError, ValueError) as error:
         raise TilekitError(
-            f"The stored MoE tiles for `{key}` are damaged: {label}. Run `tilekit tune-moe` again."
+            f"The stored MoE tiles for `{key}` are damaged ({storage.quoted(error)}). Run"
+            " `tilekit tune-moe` again."
         ) from None
+    return tiles

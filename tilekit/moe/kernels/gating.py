@@ -79,12 +79,12 @@ def logits_gradient(
 ) -> None:
     token, live, expert, values = _tokens_and_logits(logits, config)
     shares = ct.zeros(values.shape, ct.float32)
-    of_logarithms = ct.zeros(values.shape, ct.float32)
+    of_logarithms, was_chosen = ct.zeros(values.shape, ct.float32), ct.zeros(values.shape, ct.bool_)
     for choice in range(config.top_k):
         route = token * config.top_k + choice
         is_chosen = expert == ids.get_raw_memory().load_offset(route, mask=live)[:, None]
         weight = load_floats(weights, route, live)[:, None]
-        shares = ct.where(is_chosen, weight, shares)
+        shares, was_chosen = ct.where(is_chosen, weight, shares), was_chosen | is_chosen
         own = load_floats(upstream, route, live)[:, None] * weight
         of_logarithms = ct.where(is_chosen, own, of_logarithms)
     gradient = of_logarithms
@@ -92,5 +92,5 @@ def logits_gradient(
         shares = shares if config.renormalize else _softmax(values, values)
         gradient = gradient - shares * ct.sum(of_logarithms, axis=1, keepdims=True)
     if config.scoring == "sigmoid":
-        gradient = ct.where(shares == 0, 0.0, gradient * _sigmoid(-values))
+        gradient = ct.where(was_chosen, gradient * _sigmoid(-values), 0.0)
     store_rows(out, token, live, 0, gradient, config.experts)

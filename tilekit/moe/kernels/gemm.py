@@ -208,6 +208,6 @@ def grouped_gemm(
             compute(tile, used)
             tile += ct.num_blocks(0)
     elif config.share == EVERY_BLOCK:
-        compute(ct.bid(0), owners.shape[0] - 1)
+        compute(ct.bid(0), ct.num_blocks(0) // columns)
     elif ct.bid(0) < used * columns:
         compute(ct.bid(0), used)

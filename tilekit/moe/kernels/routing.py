@@ -8,6 +8,7 @@
                    the tall ones. A block is tall if its expert ends a few slots into the next
 
 A route's rank is the number of earlier routes of its chunk in its bucket.
+A table may be longer than it needs to be, and is filled with -1.
 No step uses atomics, so the order never varies.
 """
 
@@ -22,7 +23,7 @@ CHUNK = 128
 SCAN_ROWS, SCAN_COLUMNS = 256, 8
 _TALL_SHARE = 5
 _FILL = 1024
-_VARYING = ("ids", "slots", "owners", "positions", "routes", "experts")
+_VARYING = ("ids", "slots", "owners", "positions", "queue", "routes", "experts")
 
 
 def _buckets(ids: ct.Array, routes: int, experts: int, size: int) -> tuple[ct.Tile, ct.Tile]:
@@ -71,6 +72,7 @@ def route_one_chunk(
     slots: ct.Array,
     owners: ct.Array,
     positions: ct.Array,
+    queue: ct.Array,
     routes: int,
     experts: int,
     ROWS: Int,
@@ -79,9 +81,10 @@ def route_one_chunk(
     """The whole sort in one block, for the few routes of a decoding step."""
     follow_previous()
     route, bucket = _buckets(ids, routes, experts, SIZE)
-    # One block can clear both at once: so few routes never have more than 16 slots each.
+    # One block can clear each at once: so few routes never have more than 16 slots each.
     ct.scatter(slots, ct.arange(SIZE * 16, dtype=ct.int32), -1)
-    ct.scatter(owners, route, -1)
+    ct.scatter(owners, ct.arange(SIZE * 2, dtype=ct.int32), -1)
+    ct.scatter(queue, ct.arange(SIZE * 2, dtype=ct.int32), -1)
     rank = _count(_same(bucket) & _earlier(SIZE))
     opens_block = (bucket >= 0) & (rank % ROWS == 0)
     opener = ct.where(opens_block, bucket, experts + 1)
@@ -100,12 +103,14 @@ def count_routes(
     routes: int,
     experts: int,
     BUCKETS: Int,
+    queue: ct.Array,
 ) -> None:
     """Counts each chunk's routes by bucket, and leaves their ranks in `positions`."""
     follow_previous()
     route, bucket = _buckets(ids, routes, experts, CHUNK)
     _clear(slots)
     _clear(owners)
+    _clear(queue)
     ct.store(counts, (ct.bid(0), 0), ct.zeros((1, BUCKETS), ct.int32), allow_tma=False)
     # One reduction gives both: the rank in the low half, the bucket's total in the high one.
     both = ct.sum(ct.where(_same(bucket), _earlier(CHUNK) + (1 << 16), 0), axis=1)
@@ -142,7 +147,7 @@ def _enqueue(queue: ct.Array, totals: ct.Tile, first: ct.Tile, blocks: ct.Tile, 
         ct.scatter(queue, 1, ct.sum(tall))
 
 
-@tile_kernel(do_not_specialize=(*_VARYING, "queue"))
+@tile_kernel(do_not_specialize=_VARYING)
 def place_routes(
     ids: ct.Array,
     slots: ct.Array,

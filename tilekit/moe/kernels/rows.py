@@ -11,18 +11,22 @@ from .chaining import follow_previous
 _TABLES = ("slots", "owners", "experts", "block_rows")
 
 
-@tile_kernel(do_not_specialize=("positions", "route_weights"))
+@tile_kernel(do_not_specialize=("positions", "route_weights", "owners", "experts"))
 def sum_routes(
     rows: ct.Array,
-    positions: ct.Array | None,
     route_weights: ct.Array | None,
     out: ct.Array,
+    positions: ct.Array,
+    owners: ct.Array,
+    experts: int,
+    BLOCK_ROWS: Int,
+    IS_SORTED: ct.Constant[bool],
     N: Int,
     TOP_K: Int,
     TOKENS: Int,
     WIDTH: Int,
 ) -> None:
-    """Weights and adds up each token's rows: in slot order, or with no `positions` route order."""
+    """Weights and adds up each token's rows, which are in slot order or in route order."""
     follow_previous()
     n, token = ct.bid(0), indices(row_group() * TOKENS, TOKENS)
     live = token < out.shape[0]
@@ -30,10 +34,15 @@ def sum_routes(
     for choice in ct.static_iter(range(TOP_K)):
         route = token * TOP_K + choice
         weight = None if route_weights is None else load_floats(route_weights, route, live)
-        source = route if positions is None else ct.gather(positions, route)
+        source = ct.gather(positions, route) if IS_SORTED else route
         row = load_rows(rows, source, live, n, WIDTH, N).astype(ct.float32)
-        # An inactive route's zeros stay zeros, whatever its weight.
-        total += row if weight is None else row * ct.where(row == 0, 0.0, weight[:, None])
+        if weight is not None:
+            # An inactive route's zeros must stay zeros, also under a NaN or an infinity.
+            is_odd = ct.isnan(weight * 0)
+            slot = source if IS_SORTED else ct.gather(positions, route, mask=is_odd)
+            expert = ct.gather(owners, slot // BLOCK_ROWS, mask=is_odd)
+            row *= ct.where(expert < experts, weight, 0.0)[:, None]
+        total += row
     store_rows(out, token, live, n, total, N)
 
 
@@ -43,9 +52,10 @@ def _owner(owners: ct.Array, block: int) -> int:
     return owners.get_raw_memory().load_offset(block, mask=is_block, padding_value=-1)
 
 
-@tile_kernel(do_not_specialize=_TABLES)
+@tile_kernel(do_not_specialize=(*_TABLES, "route_weights"))
 def sort_rows(
     x: ct.Array,
+    route_weights: ct.Array | None,
     out: ct.Array,
     slots: ct.Array,
     owners: ct.Array,
@@ -56,7 +66,7 @@ def sort_rows(
     SLOTS: Int,
     WIDTH: Int,
 ) -> None:
-    """Copies each route's row to its slot, and zeros to the padding, in the experts' blocks."""
+    """Copies each route's weighted row to its slot, and zeros to the experts' padding."""
     # Blocks that run together have the same columns, so each of `x`'s is read from memory once.
     for group in range(ct.bid(0), slots.shape[0] // SLOTS, ct.num_blocks(0)):
         slot = indices(group * SLOTS, SLOTS)
@@ -65,6 +75,9 @@ def sort_rows(
         if (expert >= 0) & (expert < experts):
             for n in range(ct.bid(1), ct.cdiv(N, WIDTH), ct.num_blocks(1)):
                 rows = load_rows(x, max(route, 0) // ROUTES_PER_ROW, route >= 0, n, WIDTH, N)
+                if route_weights is not None:
+                    weight = load_floats(route_weights, route, route >= 0)[:, None]
+                    rows = (rows.astype(ct.float32) * weight).astype(out.dtype)
                 store_rows(out, slot, slot >= 0, n, rows, N)
 
 
@@ -87,7 +100,8 @@ def route_gradients(
     """Goes back through `route_weight * (weights @ activation(source) + bias)`, route by route.
 
     `upstream` is `out_gradient @ weights`, and both are in slot order. So are `weighted`, which
-    receives `route_weight * activation(source)`, and `source_gradient`. Any output may be None.
+    receives `activation(source)` with or without the weight, and `source_gradient`. Any output may
+    be None.
     """
     N, SLOTS, WIDTH, activation = config.n, config.slots, config.width, config.activation
     HALVES = 2 if activation is not None and activation.gated else 1
@@ -119,7 +133,9 @@ def route_gradients(
             halves = tuple(read(source, first + h, n, N) for h in ct.static_iter(range(HALVES)))
             activated = halves[0] if activation is None else activate(halves, activation)
             if weighted is not None:
-                store_rows(weighted, slot, every, n, activated * weight, N)
+                store_rows(
+                    weighted, slot, every, n, activated * weight if config.weighs else activated, N
+                )
             if upstream is not None:
                 own = read(upstream, slot, n, N)
                 products += own * activated

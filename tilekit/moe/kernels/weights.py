@@ -7,7 +7,7 @@ from typing import Any
 
 import cuda.tile as ct
 
-from ..configs import GemmConfig, Scaling, Tiles
+from ..configs import GROUP, GemmConfig, Scaling, Tiles
 from .addressing import ZERO, indices
 
 
@@ -61,17 +61,30 @@ def load_weights(
     return w
 
 
+def _past_split(index: Any, split: int) -> Any:
+    """As if the first half were padded to whole blocks."""
+    return index if split == 0 else index + ct.where(index >= split, -split % GROUP, 0)
+
+
+def _from_e8m0(stored: ct.Tile) -> ct.Tile:
+    """A byte is a float32's exponent. 0 is the subnormal 2^-127, and 255 is NaN."""
+    exponent = stored.astype(ct.int32)
+    mantissa = ct.where((exponent == 0) | (exponent == 255), 1 << 22, 0)
+    return ct.bitcast(exponent << 23 | mantissa, ct.float32)
+
+
 def load_scales(
     scales: ct.Array, scaling: Scaling, expert: Any, row: Any, column: Any, mask: Any
 ) -> ct.Tile:
     """`column` counts scales along a row, and `row` counts weights."""
     offset = expert * scaling.per_expert
     if scaling.row_stride != 0:
-        offset = offset + row // scaling.rows * scaling.row_stride
+        offset = offset + _past_split(row, scaling.row_split) // scaling.rows * scaling.row_stride
     if scaling.column_stride != 0:
         offset = offset + column * scaling.column_stride
     mask = None if ct.static_eval(mask is True) else mask
-    return scales.get_raw_memory().load_offset(offset, mask=mask)
+    stored = scales.get_raw_memory().load_offset(offset, mask=mask)
+    return _from_e8m0(stored) if scales.dtype == ct.uint8 else stored.astype(ct.float32)
 
 
 def scales_of_step(
@@ -87,7 +100,8 @@ def scales_of_step(
 
     is_split = is_gated(config) and not is_interleaved(config)
     span = BN if is_interleaved(config) and not config.transposed else BN // 2
-    if span <= scaling.rows and not (is_split and config.n % span != 0):
+    is_aligned = is_split if scaling.row_split != 0 else not (is_split and config.n % span != 0)
+    if span <= scaling.rows and is_aligned:
         # Two scalars, even if they are equal: tileiras then fetches them a step ahead.
         result = ct.where(lane < BN // 2, of(0), of(BN // 2))
     else:
@@ -100,7 +114,15 @@ def widened(
 ) -> ct.Tile:
     """In float32, with those scales that vary along the depth."""
     scaling, result = config.scaling, w.astype(ct.float32)
-    if scaling.columns > 1:
+    if scaling.column_split != 0:
+        row, column = (
+            indices(n * tiles.columns, tiles.columns),
+            indices(k * tiles.depth, tiles.depth),
+        )
+        block = _past_split(column, scaling.column_split)[None, :] // GROUP
+        mask = (row < config.n)[:, None] & (column < config.k)[None, :]
+        result = result * load_scales(scales, scaling, expert, row[:, None], block, mask)
+    elif scaling.columns > 1:
         result = result * scales_of_step(scales, expert, n, k, config, tiles)[:, None]
     elif scaling.column_stride != 0:
         column = indices(k * tiles.depth, tiles.depth)
