@@ -38,6 +38,7 @@ def fake_compiler(directory, action="exit 1", version="13.5.7"):
 def test_the_search_order(tmp_path, monkeypatch):
     for name in ("CUTILE_TILEIRAS_PATH", "CUDA_TOOLKIT_PATH", "CUDA_HOME", "CUDA_PATH"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
     monkeypatch.setenv("PATH", str(fake_compiler(tmp_path / "path").parent))
     monkeypatch.setattr(tileiras, "_STANDARD_ROOT", tmp_path / "empty")
     with monkeypatch.context() as without_pip:

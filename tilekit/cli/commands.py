@@ -12,6 +12,7 @@ from typing import Any
 import cuda.tile as ct
 
 from ..compiler import cache as jit_cache
+from ..compiler import installation, tileiras
 from ..core import modes
 from ..emulation.patches import Patches
 from ..errors import ArgumentError, TilekitError
@@ -34,6 +35,8 @@ def _parser() -> argparse.ArgumentParser:
 
     check = commands.add_parser("doctor", help="check the GPU, driver, compiler and cache")
     check.add_argument("--json", action="store_true")
+
+    commands.add_parser("install-compiler", help="give tilekit a tileiras of its own, with pip")
 
     cache = commands.add_parser("cache", help="list or clear the persistent cache")
     cache.add_argument("action", choices=["list", "clear"])
@@ -70,6 +73,13 @@ def _doctor(options: argparse.Namespace) -> int:
         not facts["reference_launch"]["ok"]
         or (facts["gpu"]["usable"] and not facts["gpu_launch"]["ok"])
     )
+
+
+def _install_compiler(options: argparse.Namespace) -> int:
+    installation.install()
+    (path, origin), compiler = tileiras.locate(), tileiras.find()
+    print(f"tilekit now uses tileiras {compiler.version} at {path} (found by {origin})")
+    return 0
 
 
 def _cache(options: argparse.Namespace) -> int:
@@ -127,6 +137,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return run.run(options)  # a script's errors keep their tracebacks
     command = {
         "doctor": _doctor,
+        "install-compiler": _install_compiler,
         "cache": _cache,
         "warm": _warm,
         "bundle": _bundle,

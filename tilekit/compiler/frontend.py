@@ -115,21 +115,22 @@ def export(
     return output.getvalue()
 
 
-def trivial_kernel(version: str, architecture: str) -> bytes:
-    def trivial(x: ct.Array) -> None:
-        ct.scatter(x, ct.bid(0), 1)
+def small_matmul(version: str, architecture: str) -> bytes:
+    def square(x: ct.Array) -> None:
+        tile = ct.load(x, (0, 0), (64, 64))
+        ct.store(x, (0, 0), ct.mma(tile, tile, ct.zeros((64, 64), ct.float32)).astype(x.dtype))
 
     array = compilation.ArrayConstraint(
-        ct.int32,
-        1,
+        ct.float16,
+        2,
         index_dtype=ct.int32,
         stride_lower_bound_incl=0,
         alias_groups=(),
         may_alias_internally=False,
     )
     convention = compilation.CallingConvention.cutile_python_v3()
-    signature = compilation.KernelSignature([array], convention, "trivial")
-    return export(trivial, (), signature, version, architecture, with_lines=False)
+    signature = compilation.KernelSignature([array], convention, "square")
+    return export(square, (), signature, version, architecture, with_lines=False)
 
 
 @contextmanager

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from ..errors import CompilerError
 from ..support.locks import fork_safe_lock
-from . import frontend
+from . import frontend, installation
 
-INSTALL = "Install it with `pip install 'cuda-tile[tileiras]'`, or set CUTILE_TILEIRAS_PATH."
+INSTALL = f"{installation.CURE} Or pip install tilekit's `gpu` extra, or set CUTILE_TILEIRAS_PATH."
 default_timeout = ContextVar("tilekit.compile_seconds", default=600.0)
 _QUESTION_SECONDS = 30.0
 # These would point tileiras at another toolkit's ptxas and libnvvm.
@@ -34,6 +34,7 @@ def _candidates() -> Iterator[tuple[str, str | None]]:
     """Where to look, in order: a description, and the directory to search (None for PATH)."""
     if toolkit := os.environ.get("CUDA_TOOLKIT_PATH"):
         yield "CUDA_TOOLKIT_PATH", os.path.join(toolkit, "bin")
+    yield "tilekit install-compiler", str(installation.own_folder() / installation.PROGRAMS)
     if nvidia := importlib.util.find_spec("nvidia"):
         for root in nvidia.submodule_search_locations or ():
             yield "pip package", os.path.join(root, "cu13", "bin")
@@ -98,14 +99,14 @@ class Compiler:
 
     def require(self, architecture: str) -> None:
         name = f"tileiras {self.version} at {self.path}"
-        if self.architectures and architecture not in self.architectures:
-            raise CompilerError(
-                f"{name} cannot compile for {architecture}. It supports"
-                f" {', '.join(self.architectures)}. Get a newer CUDA toolkit. {INSTALL}"
-            )
         oldest = "13.3" if architecture == "sm_90" else "13.2"
         if self.version != "unknown" and _release(self.version) < _release(oldest):
             raise CompilerError(f"{name} is too old: {architecture} needs {oldest}. {INSTALL}")
+        if self.architectures and architecture not in self.architectures:
+            raise CompilerError(
+                f"{name} cannot compile for {architecture}. It supports"
+                f" {', '.join(self.architectures)}. {INSTALL}"
+            )
 
     def compile(
         self, bytecode: bytes, architecture: str, opt_level: int, with_lines: bool = True
@@ -140,8 +141,14 @@ class Compiler:
             return self._run([*flags, str(file)], _timeout(), found)
 
     def check(self, architecture: str) -> None:
-        """Raises unless this installation compiles a trivial kernel."""
-        self.compile(frontend.trivial_kernel(self.bytecode_version, architecture), architecture, 3)
+        """Raises unless this installation compiles a small matmul."""
+        bytecode = frontend.small_matmul(self.bytecode_version, architecture)
+        try:
+            self.compile(bytecode, architecture, 3)
+        except CompilerError as error:
+            mismatch = installation.mismatch(self.path)
+            cause = f"{mismatch} {installation.CURE}" if mismatch else f"{INSTALL}\n{error}"
+            raise CompilerError(f"{self.path} cannot compile a small matmul. {cause}") from None
 
     def _run(self, arguments: list[str], timeout: float, tool: str | None = None) -> str:
         environment = {k: v for k, v in os.environ.items() if k not in _TOOLKIT_VARIABLES}

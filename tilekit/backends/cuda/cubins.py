@@ -1,14 +1,17 @@
 """A specialization compiled for one architecture, and loaded on its devices."""
 
+import contextlib
 from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
+
+import cuda.tile as ct
 
 from tilekit_reference import VERSION
 from tilekit_reference.errors import InvalidKernelError
 
 from ... import driver
-from ...compiler import cache, frontend, remarks, tileiras
+from ...compiler import cache, frontend, installation, remarks, tileiras
 from ...core.keys import CacheKey
 from ...core.signature import symbol
 from ...core.specialization import Specialization
@@ -72,7 +75,7 @@ def compile(
     compiler.require(architecture)
     version = compiler.bytecode_version
     if bytecode is None or version != VERSION:
-        bytecode = specialization.export(version, architecture, with_lines)
+        bytecode = _export_for(compiler, specialization, architecture, with_lines)
     level = frontend.opt_level(key._options, architecture)
     facts = {
         "kernel": key.kernel,
@@ -114,11 +117,37 @@ def _blame(compiler: tileiras.Compiler, architecture: str, bytecode: bytes) -> s
         return f"The kernel is at fault. {error}"
     try:
         compiler.check(architecture)
-    except CompilerError:
-        return (
-            f"The installation is at fault: it cannot compile a trivial kernel. {tileiras.INSTALL}"
-        )
-    return (
-        "The installation compiles a trivial kernel, so this kernel is at fault, or meets a bug of"
-        " the compiler. Try smaller tiles or other options."
+    except CompilerError as error:
+        return f"The installation is at fault. {error}"
+    newer = f" It may need tileiras {VERSION}. {installation.CURE}" * (
+        compiler.bytecode_version != VERSION
     )
+    return (
+        "The installation compiles a small matmul, so this kernel is at fault, or meets a bug of"
+        f" the compiler. Try smaller tiles or other options.{newer}"
+    )
+
+
+class _NeedsNewerCompiler(CompilerError, ct.TileUnsupportedFeatureError):
+    """It is cuTile's error too, for the programs that catch that."""
+
+
+def _export_for(
+    compiler: tileiras.Compiler, specialization: Specialization, architecture: str, with_lines: bool
+) -> bytes:
+    versions = frontend.BYTECODE_VERSIONS
+    try:
+        return specialization.export(compiler.bytecode_version, architecture, with_lines)
+    except ct.TileError as error:
+        for newer in versions[versions.index(compiler.bytecode_version) + 1 :]:
+            with contextlib.suppress(ct.TileError):
+                specialization.export(newer, architecture)
+                break
+        else:
+            raise
+        raise _NeedsNewerCompiler(
+            f"Kernel {specialization.key.kernel} needs tileiras {newer} or newer for"
+            f" {architecture}, and {compiler.path} is {compiler.version}. {installation.CURE}\n"
+            + error.message,
+            error.loc,
+        ) from None
