@@ -10,18 +10,14 @@ from typing import Any, overload
 import cuda.tile as ct
 
 from .arrays import Stream, is_tracing, parse_stream, untraced
-from .backends.cuda.shortcuts import Shortcuts
 from .compiler import frontend
-from .core import modes
 from .core.identity import under_its_name
 from .core.keys import CacheKey, Options
 from .core.parameters import Parameters, names_in
 from .core.specialization import Family
 from .errors import ArgumentError
-from .launcher import CallableGridLauncher, Launcher, parse_grid
-
-_MOST_LAUNCHERS = 4096
-_INT = frozenset([int])
+from .launcher import Launcher, parse_grid
+from .launching import Kernel
 
 
 @overload
@@ -48,18 +44,15 @@ def tile_kernel(
             " Give options by keyword."
         )
     family = Family(function, Parameters(function, do_not_specialize))
-    return TileKernel(family, frontend.freeze_options(function, options))
+    return TileKernel(Kernel(family, frontend.freeze_options(function, options)))
 
 
 class TileKernel:
     """What `tile_kernel` returns. Launch it as `kernel[grid]` or `kernel[grid, stream]`."""
 
-    def __init__(self, family: Family, options: Options) -> None:
-        functools.update_wrapper(self, family.function)
-        self._family, self._options = family, options
-        self._shortcuts = [Shortcuts(family.parameters), Shortcuts(family.parameters)]
-        """For ordinary launches, and for those that start early."""
-        self._launchers: dict[Any, Launcher] = {}
+    def __init__(self, kernel: Kernel) -> None:
+        functools.update_wrapper(self, kernel.family.function)
+        self._kernel, self._family = kernel, kernel.family
         self._variants: dict[Options, TileKernel] = {}
 
     @property
@@ -69,36 +62,19 @@ class TileKernel:
 
     def replace_hints(self, **options: Any) -> "TileKernel":
         """This kernel with other compile options. The two share their specializations."""
-        merged = frontend.thaw_options(self._options) | options
-        return self._with_options(frontend.freeze_options(self._family.function, merged))
+        return self._with_options(self._kernel.options_with(**options))
 
     def _with_options(self, frozen: Options) -> "TileKernel":
+        """Pickles name this method."""
         return self._variants.get(frozen) or self._variants.setdefault(
-            frozen, TileKernel(self._family, frozen)
+            frozen, TileKernel(Kernel(self._family, frozen))
         )
 
     def __getitem__(self, config: Any) -> Any:
         if is_tracing():
             return untraced(self.__getitem__)(config)
-        if type(config) is int or (type(config) is tuple and _INT.issuperset(map(type, config))):
-            return self._launchers.get(config) or self._launcher(config)
         grid, stream = split_stream(config)
-        if callable(grid):
-            return CallableGridLauncher(self, grid, stream)
-        return self._launcher(grid)._on(stream)
-
-    def _launcher(self, grid: Any) -> Launcher:
-        plain = type(grid) is int or (type(grid) is tuple and _INT.issuperset(map(type, grid)))
-        if plain and (launcher := self._launchers.get(grid)):
-            return launcher
-        if modes.current.get().dry:
-            return Launcher(self, (0, 0, 0), None)
-        launcher = Launcher(self, parse_grid(grid), None)
-        if plain:
-            if len(self._launchers) >= _MOST_LAUNCHERS:
-                self._launchers.clear()
-            self._launchers[grid] = launcher
-        return launcher
+        return Launcher(self._kernel, grid if callable(grid) else parse_grid(grid), stream)
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         name = self._family.parameters.kernel
@@ -106,7 +82,7 @@ class TileKernel:
 
     @functools.cached_property
     def _cutile(self) -> ct.kernel:
-        return ct.kernel(self._family.function, **frontend.thaw_options(self._options))
+        return ct.kernel(self._family.function, **frontend.thaw_options(self._kernel.options))
 
     def __reduce__(self) -> Any:
         """By reference, as a function is."""
@@ -115,15 +91,15 @@ class TileKernel:
         if found is self:
             return function.__qualname__
         if isinstance(found, TileKernel) and found._family is self._family:
-            return TileKernel._with_options, (found, self._options)
+            return TileKernel._with_options, (found, self._kernel.options)
         varying = self._family.parameters.do_not_specialize
         if isinstance(found, ct.kernel | TileKernel):  # the name is another wrapper's
             return _made_again, (
                 (function.__module__, function.__qualname__),
                 varying,
-                self._options,
+                self._kernel.options,
             )
-        return _made_again, (function, varying, self._options)
+        return _made_again, (function, varying, self._kernel.options)
 
     def __deepcopy__(self, memo: Any) -> "TileKernel":
         return self
@@ -138,7 +114,14 @@ for _name in frontend.KERNEL_ATTRIBUTES:
     setattr(TileKernel, _name, property(operator.attrgetter(f"_cutile.{_name}")))
 
 
+def kernel_of(value: Any, subject: str = "`kernel` is") -> Kernel:
+    if not isinstance(value, TileKernel):
+        raise ArgumentError(f"{subject} {value!r}. Pass what tile_kernel returns.")
+    return value._kernel
+
+
 def _made_again(source: Any, do_not_specialize: Collection[str], options: Options) -> TileKernel:
+    """Pickles name this function."""
     found = source
     if isinstance(source, tuple):
         found = operator.attrgetter(source[1])(import_module(source[0]))

@@ -9,6 +9,7 @@ import tilekit
 from hardware.cases import kernel_from
 from hardware.programs import programs
 from tilekit import tile_kernel
+from tilekit.kernel import kernel_of
 from tilekit_reference.ir.bytecode import decode
 
 
@@ -47,7 +48,8 @@ def without_assumptions(bytecode):
 def test_a_hint_adds_assumptions_and_changes_nothing_else(case):
     kernel, arrays = kernel_from(case.source), case.arguments()[1][:-1]
     plain, hinted = (
-        without_assumptions(kernel._family.get(kernel[1].key(*arrays, n)).export()) for n in (1, 16)
+        without_assumptions(kernel_of(kernel).family.get(kernel[1].key(*arrays, n)).export())
+        for n in (1, 16)
     )
     assert hinted[0] == plain[0] and hinted[1] > plain[1]
 

@@ -5,6 +5,7 @@ import torch
 
 from small_kernels import copy2d, new_add, sum_list, vectors
 from tilekit import ArraySpec, TilekitError, tile_kernel
+from tilekit.kernel import kernel_of
 from tilekit_reference.ir.bytecode import decode
 
 
@@ -85,7 +86,7 @@ def offset_copy(x, out, start, pair):
 
 def assumed_divisors(kernel, *args):
     key = kernel[1].key(*args)
-    function = decode(kernel._family.get(key).export("13.5", None))
+    function = decode(kernel_of(kernel).family.get(key).export("13.5", None))
     assumptions = (op for op in function.body.walk() if op.name == "assume")
     return [(str(op.type.element), op.attributes["predicate"].get("divisor")) for op in assumptions]
 

@@ -120,7 +120,7 @@ def test_a_training_step_at_the_i32_limit_can_be_launched(
     for request in (requests.forward(call, for_training=True), backward):
         work = plan(request.operation, tokens, Machine.of("sm_90"))
         assert len(work.specializations()) == len(work.steps)
-        for x, *sides in (step.launcher._grid for step in work.steps):
+        for x, *sides in (step.grid for step in work.steps):
             assert 0 < x <= LARGEST_GRID and 0 < min(sides) <= max(sides) <= LARGEST_GRID_SIDE
 
 

@@ -21,6 +21,7 @@ from hardware import cases, edges
 from hardware.record import RECORDING
 from tilekit import ArraySpec, TilekitError, tile_kernel
 from tilekit.compiler import tileiras
+from tilekit.kernel import kernel_of
 from tilekit.moe.kernels import chaining
 from tilekit_reference import VERSION
 from tilekit_reference.interpreter.ops import GROUPED, PURE
@@ -34,7 +35,7 @@ RECORDED = cases.load(RECORDING)
 
 
 def bytecode_of(kernel, *args):
-    return kernel._family.get(kernel[1].key(*args)).export(VERSION, None)
+    return kernel_of(kernel).family.get(kernel[1].key(*args)).export(VERSION, None)
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ import tilekit
 from hardware import products, record_products
 from hardware.products import Kernel
 from tilekit.errors import ArgumentError
+from tilekit.launcher import describe
 from tilekit.testing import assert_backends_agree, recordings
 
 FP8 = "float8_e4m3fn"
@@ -168,7 +169,7 @@ def test_a_disagreement_over_fp8_suggests_it(tmp_path):
         pytest.skip(f"It would be compared with this {gpu.architecture}, and not the recording.")
     x, out = np.ones((64, 64), float8_e4m3fn), np.zeros((64, 64), np.float32)
     launcher, recording = add_ones[1], tmp_path / "ones.npz"
-    identity = recordings.identity(launcher._grid, launcher._arguments((x, out), {}))
+    identity = recordings.identity((1, 1, 1), describe(launcher, (x, out), {}).arguments)
     recordings.save(recording, identity, {"x": x, "out": out}, {"x": x, "out": out + 2**14})
     with pytest.raises(AssertionError, match=r'(?s)FP8 mma.*tilekit.exact_mma\("sm_90"\)'):
         assert_backends_agree(add_ones, 1, x, out, recording=recording)

@@ -64,14 +64,14 @@ def test_processes_that_save_together_keep_each_others_choices(tmp_path):
 def test_gpus_that_tune_together_keep_each_others_cached_choices(tmp_path, monkeypatch):
     def work(rank, together):
         together.wait(20)
-        choices.keep(question, "source", choices.Choice(f"GPU {rank}", "sm_90", "TILE=16"))
+        choices.keep(tuning_key, "source", choices.Choice(f"GPU {rank}", "sm_90", "TILE=16"))
 
     write = storage.write_atomically
     monkeypatch.setattr(storage, "write_atomically", lambda *a: (time.sleep(0.05), write(*a)))
-    question = choices.Question("ops:scale", "n=1", "0" * 12)
+    tuning_key = choices.TuningKey("ops:scale", "n=1", "0" * 12)
     tilekit.jit_cache.enable(tmp_path)
     in_forks(work)
-    assert len(choices.lookup(question, "source")) == 4
+    assert len(choices.lookup(tuning_key, "source")) == 4
 
 
 @pytest.mark.parametrize("name", ["choices", "manifest"])

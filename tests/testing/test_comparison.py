@@ -9,7 +9,10 @@ import pytest
 
 import tilekit
 from tilekit.core import modes
+from tilekit.emulation.patches import Patches
+from tilekit.launcher import describe
 from tilekit.testing import rounding
+from tilekit.testing.comparison import Comparison
 from tilekit.tuning.tolerance import Tolerance
 
 
@@ -134,3 +137,104 @@ def test_the_plugin_compares_under_xdist(python):
         r"8 distinct launch\(es\) of 6 kernel\(s\): 4 agree, 1 differ, 3 left out",
     ]:
         assert re.search(line, result.stdout), result.stdout
+
+
+@tilekit.tile_kernel
+def double(x, out):
+    ct.store(out, (ct.bid(0),), ct.load(x, (ct.bid(0),), (16,)) * 2)
+
+
+@tilekit.tile_kernel
+def take_ticket(counter, out):
+    ct.store(out, (ct.bid(0),), ct.atomic_add(counter, 0, 1))
+
+
+def compared(launcher, *args, writes, obstacle=None, mib=1, seconds=60):
+    """Compares a launch with `writes`, a NumPy function that takes the place of the other side."""
+    comparison, launch = Comparison(mib, seconds, None), describe(launcher, args, {})
+    calls = []
+    for _ in range(2):
+        comparison.compare(launch, lambda: calls.append(calls or writes(*args)), obstacle)
+    (tally,) = comparison.tallies.values()
+    assert (len(calls), tally.launches, tally.outcomes.total()) == (2, 2, 1)
+    return next(iter(tally.outcomes)), tally.difference
+
+
+def doubled(x, out):
+    out[:] = x * 2
+
+
+def test_equal_results_agree_and_a_repeat_is_not_compared_again():
+    x = np.arange(64, dtype=np.float32)
+    assert compared(double[4], x, x * 0, writes=doubled) == ("agree", None)
+
+
+def test_an_input_that_the_launch_overwrites_is_copied_first():
+    x = np.arange(64, dtype=np.float32)
+    assert compared(double[4], x, x, writes=doubled) == ("agree", None)
+
+
+def test_a_difference_names_its_element_and_its_block():
+    def with_a_fault(x, out):
+        out[:] = x * 2
+        out[37] = -1
+
+    x = np.arange(64, dtype=np.float32)
+    outcome, text = compared(double[4], x, x * 0, writes=with_a_fault)
+    assert outcome == "DIFFER" and "1 of 64 elements of `out`" in text
+    assert "(37,): 74.0 on the reference backend, -1.0 on the GPU; written by block (2," in text
+
+
+def test_sums_in_another_order_agree_within_noise():
+    def one_by_one(y, dy, dx):
+        dx[:] = y * (dy - (y * dy).cumsum(1)[:, -1:])
+
+    y = np.random.default_rng(0).dirichlet(np.ones(256), 64).astype(np.float32)
+    outcome, _ = compared(softmax_gradient[64], y, np.ones_like(y), y * 0, writes=one_by_one)
+    assert outcome == "agree within rounding noise"
+
+
+def test_a_result_that_depends_on_the_order_of_blocks_is_left_out():
+    def shuffled(counter, out):
+        counter[0], out[:] = len(out), np.roll(np.arange(len(out)), 3)
+
+    outcome, _ = compared(take_ticket[8], np.int32([0]), np.zeros(8, np.int32), writes=shuffled)
+    assert outcome == "left out (`out` depends on the order of blocks)"
+
+
+@pytest.mark.parametrize(
+    ("limits", "reason"),
+    [
+        ({"mib": 1e-4}, "over 0.0001 MiB"),
+        ({"seconds": 0}, "over 0 s"),
+        ({"obstacle": "why"}, "why"),
+    ],
+)
+def test_a_launch_that_is_left_out_still_runs(limits, reason):
+    x, out = np.ones(64, np.float32), np.zeros(64, np.float32)
+    assert compared(double[4], x, out, writes=doubled, **limits)[0] == f"left out ({reason})"
+    assert (out == 2).all()
+
+
+def test_a_hook_sees_plain_bound_and_tuned_launches_until_it_is_removed():
+    x, seen = np.ones(16, np.float32), []
+
+    def hook(launch, submit):
+        seen.append(launch.arguments.key.options)
+        submit()
+
+    with modes.hooked(hook):
+        double[1](x, x)
+        double[1].bind(x, x)()
+        tilekit.autotune([{"occupancy": 2}])(double)[1](x, x)
+    double[1](x, x)
+    assert seen == [{}, {}, {"occupancy": 2}] and (x == 16).all()
+
+
+def test_installing_patches_only_cutile_and_passes_host_launches_on():
+    x, comparison, plain = np.ones(16, np.float32), Comparison(1, 60, None), ct.launch
+    with Patches() as patches:
+        comparison.install(patches)
+        double[1](x, x)
+        assert ct.launch is not plain and len(modes.hooks) == 1
+    assert (x == 2).all() and not comparison.tallies and ct.launch is plain and not modes.hooks

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 import cuda.tile as ct
 import numpy as np
 import pytest
-from tunable import bump_body
 
 import tilekit
 from tilekit import Config, autotune, tile_kernel
 from tilekit.testing import assert_configs_agree
+from tilekit.tuning.autotuner import tuner_of
 from tilekit.tuning.tolerance import Tolerance
+from tunable import bump_body
 
 
 @tile_kernel
@@ -106,7 +107,7 @@ def test_configurations_that_print_alike_are_kept_apart():
         bump_body(x, STEP.size, 16)
 
     kernel = autotune(Config.product(STEP=[Step(1), Step(1), Step(2)]))(add)
-    assert len({variant.label for variant in kernel._space.variants}) == 2
+    assert len({variant.label for variant in tuner_of(kernel).space.variants}) == 2
     with pytest.raises(AssertionError, match="16 element"):
         assert_configs_agree(kernel, 1, np.zeros(16))
 

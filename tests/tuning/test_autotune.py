@@ -12,6 +12,7 @@ from small_kernels import new_add, vectors
 from tilekit import ArraySpec, Config, SanitizerError, TilekitError, autotune, tile_kernel
 from tilekit.testing import assert_configs_agree, assert_order_independent
 from tilekit.tuning import choices
+from tilekit.tuning.autotuner import tuner_of
 from tunable import bump_body, grid, new_bump
 
 
@@ -72,15 +73,15 @@ def test_mistakes_are_named(mistake, message):
         mistake()
 
 
-def question(kernel, x, step=1):
-    space = kernel._space
+def tuning_key(kernel, x, step=1):
+    space = tuner_of(kernel).space
     values = space.values((x, step), {})
-    return space.question(values, space.describe(values), space.suitable(values))
+    return space.tuning_key(values, space.describe(values), space.suitable(values))
 
 
 def test_sizes_share_a_tuning_key_between_powers_of_two():
     def count(kernel, *calls):
-        return len({question(kernel, ArraySpec(n, dtype), step) for n, dtype, step in calls})
+        return len({tuning_key(kernel, ArraySpec(n, dtype), step) for n, dtype, step in calls})
 
     sizes = [(n, "float32", 1) for n in range(1, 4097)]
     assert count(new_bump(), *sizes[::7]) <= 13
@@ -96,7 +97,7 @@ def stored(tmp_path):
     """Writes a choice for the length 100, as a GPU's run would have."""
 
     def store(kernel, tile, gpu="NVIDIA H200", architecture="sm_90", name="choices.json"):
-        name_, key, space = question(kernel, np.zeros(100))
+        name_, key, space = tuning_key(kernel, np.zeros(100))
         entry = {"choice": name_, "key": key, "space": space, "config": f"TILE={tile}"}
         entry |= {"gpu": gpu, "architecture": architecture}
         document = {"format": "tilekit choices", "version": 1, "entries": [entry]}
@@ -193,7 +194,7 @@ def test_rounding_is_no_disagreement():
 
 
 def test_a_generator_names_the_key():
-    assert question(new_bump(key=iter(["x"])), np.zeros(9)) == question(
+    assert tuning_key(new_bump(key=iter(["x"])), np.zeros(9)) == tuning_key(
         new_bump(key="x"), np.zeros(9)
     )
 
@@ -207,7 +208,7 @@ def test_a_choice_that_another_call_cannot_use_is_passed_over(tilekit_backend):
 
     gpu = tilekit.gpu_status()
     choice = choices.Choice(gpu.name or "H200", gpu.architecture or "sm_90", "TILE=64")
-    choices.remember(question(fill, np.zeros(128), 128), choice)
+    choices.remember(tuning_key(fill, np.zeros(128), 128), choice)
     for n in (128, 80, 128, 72):
         x = np.zeros(n)
         assert fill[grid].config(x, n).TILE in {128: [64], 80: [8, 16], 72: [8]}[n]

@@ -1,16 +1,16 @@
 """`tilekit run --advise`: advice on speed for each kernel that a program launches."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import cuda.tile as ct
 
-from .. import launcher
+from ..core import modes
 from ..core.arguments import Arguments
 from ..core.backend import Grid, Launch
-from ..core.keys import CacheKey
+from ..core.keys import CacheKey, details
 from ..core.parameters import Parameters
 from ..core.specialization import Family
 from ..emulation.patches import Patches
@@ -29,19 +29,20 @@ class Advisor:
         self._largest: dict[tuple[Family, CacheKey], tuple[int, Grid, Arguments]] = {}
 
     def install(self, patches: Patches) -> None:
-        patches.attribute(launcher, "watchers", [*launcher.watchers, self._watch])
+        patches.enter_context(modes.hooked(self._watch))
 
-    def _watch(self, launch: Launch, args: tuple[Any, ...]) -> None:
-        family, arguments = launch.family, launch.arguments
+    def _watch(self, launch: Launch, submit: Callable[[], None]) -> None:
+        family, arguments, args = launch.family, launch.arguments, launch.args
         if family.is_plain_cutile:  # ct.launch gives hints for arrays, and none for scalars
             named = zip(family.parameters.names, args, strict=True)
             scalars = [name for name, value in named if isinstance(value, int)]
             parameters = Parameters(family.function, scalars)
-            arguments = Arguments(parameters, arguments.key._options, launch.grid, args)
+            arguments = Arguments(parameters, details(arguments.key).options, launch.grid, args)
         size, identity = sum(view.span for view in arguments.views), (family, arguments.key)
         if identity not in self._largest or size > self._largest[identity][0]:
             bare = {view: replace(view, array=None, owner=None) for view in arguments.views}
             self._largest[identity] = size, launch.grid, arguments.moved(bare, arguments.device)
+        submit()
 
     def conclude(self) -> None:
         jobs = [

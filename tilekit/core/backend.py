@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..arrays import Stream
+from ..arrays import Stream, View
 from ..errors import ArgumentError
 from ..support import caller
 from .arguments import Arguments
@@ -23,6 +23,16 @@ class Launch(NamedTuple):
     arguments: Arguments
     starts_early: bool
     """Programmatic dependent launch."""
+    args: tuple[Any, ...]
+    """The caller's value for each parameter."""
+
+    def moved(self, copies: dict[View, View], device: int) -> "Launch":
+        """The same launch on copies of its arrays."""
+        return self._replace(arguments=self.arguments.moved(copies, device))
+
+    @property
+    def specialization(self) -> Specialization:
+        return self.family.get(self.arguments.key)
 
 
 class Backend(ABC):

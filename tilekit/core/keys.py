@@ -65,12 +65,12 @@ class ArrayKey(NamedTuple):
             "layout": "self-overlapping" if self.overlaps_itself else "free of self-overlap",
             "list": "overlapping arrays" if self.elements_overlap else "disjoint arrays",
         }
-        for what, sizes, divisors in self._size_facts():
+        for what, sizes, divisors in self.sizes():
             for axis, (size, divisor) in enumerate(zip(sizes, divisors, strict=True)):
                 facts[f"{what} of axis {axis}"] = _multiple(divisor) if size is None else str(size)
         return facts
 
-    def _size_facts(self) -> Iterator[tuple[str, Sizes, tuple[int, ...]]]:
+    def sizes(self) -> Iterator[tuple[str, Sizes, tuple[int, ...]]]:
         yield "length", self.shape, self.extent_divisors
         yield "stride", self.strides, self.stride_divisors
 
@@ -85,7 +85,7 @@ class ArrayKey(NamedTuple):
             and self.elements_overlap >= other.elements_overlap
             and all(
                 size in (None, actual) and (known if actual is None else actual) % divisor == 0
-                for mine, theirs in zip(self._size_facts(), other._size_facts(), strict=True)
+                for mine, theirs in zip(self.sizes(), other.sizes(), strict=True)
                 for size, divisor, actual, known in zip(*mine[1:], *theirs[1:], strict=True)
             )
         )
@@ -117,12 +117,9 @@ class CacheKey:
     _aliases: tuple[tuple[str, ...], ...]
     _options: Options
 
-    def _of_kind(self, kind: type) -> Iterator[tuple[str, Any]]:
-        return ((name, leaf) for name, leaf in self._leaves if isinstance(leaf, kind))
-
     @property
     def constants(self) -> dict[str, Any]:
-        return {name: leaf.value for name, leaf in self._of_kind(ConstantKey)}
+        return {name: leaf.value for name, leaf in leaves_of(self, ConstantKey)}
 
     @property
     def dtypes(self) -> dict[str, str]:
@@ -137,7 +134,7 @@ class CacheKey:
                 "overlaps_itself": leaf.overlaps_itself or leaf.elements_overlap,
                 "overlaps": self._partners(name),
             }
-            for name, leaf in self._of_kind(ArrayKey)
+            for name, leaf in leaves_of(self, ArrayKey)
         }
 
     @property
@@ -164,7 +161,7 @@ class CacheKey:
 
     def _facts(self) -> dict[str, dict[str, str]]:
         facts = {f"`{name}`": leaf.facts() for name, leaf in self._leaves}
-        for name, _ in self._of_kind(ArrayKey):
+        for name, _ in leaves_of(self, ArrayKey):
             partners = ", ".join(f"`{partner}`" for partner in self._partners(name))
             facts[f"`{name}`"]["overlap"] = f"with {partners or 'no other argument'}"
         facts["launch"] = {"kernel": self.kernel, "grid": str(self.grid)}
@@ -190,26 +187,42 @@ class CacheKey:
             lines.append("the type of a tuple, dataclass or constant changed")
         return "\n".join(lines)
 
-    def _admits(self, other: "CacheKey") -> bool:
-        """Whether code compiled for this key is right for arguments that have the other."""
-
-        def frame(key: CacheKey) -> tuple[Any, ...]:
-            return key.grid, key._layout, key._options, [(n, type(leaf)) for n, leaf in key._leaves]
-
-        pairs: Iterator[Any] = zip(self._leaves, other._leaves, strict=True)
-        return (
-            frame(self) == frame(other)
-            and all(mine.admits(theirs) for (_, mine), (_, theirs) in pairs)
-            and all(
-                any({*inner} <= {*outer} for outer in self._aliases) for inner in other._aliases
-            )
-        )
-
     def __repr__(self) -> str:
         parts = [f"{name}={_brief(leaf)}" for name, leaf in self._leaves]
         parts += [f"overlap({', '.join(group)})" for group in self._aliases]
         parts += [f"{name}={value}" for name, value in self.options.items()]
         return f"CacheKey({self.kernel}: {', '.join(parts)})"
+
+
+class Details(NamedTuple):
+    """The fields of a CacheKey that are not public."""
+
+    layout: tuple[Aggregate | None, ...]
+    leaves: tuple[tuple[str, Leaf], ...]
+    aliases: tuple[tuple[str, ...], ...]
+    options: Options
+
+
+def details(key: CacheKey) -> Details:
+    return Details(key._layout, key._leaves, key._aliases, key._options)
+
+
+def leaves_of(key: CacheKey, kind: type) -> Iterator[tuple[str, Any]]:
+    return ((name, leaf) for name, leaf in key._leaves if isinstance(leaf, kind))
+
+
+def admits(key: CacheKey, other: CacheKey) -> bool:
+    """Whether code compiled for `key` is right for arguments that have the other."""
+
+    def frame(own: CacheKey) -> tuple[Any, ...]:
+        return own.grid, own._layout, own._options, [(n, type(leaf)) for n, leaf in own._leaves]
+
+    pairs: Iterator[Any] = zip(key._leaves, other._leaves, strict=True)
+    return (
+        frame(key) == frame(other)
+        and all(mine.admits(theirs) for (_, mine), (_, theirs) in pairs)
+        and all(any({*inner} <= {*outer} for outer in key._aliases) for inner in other._aliases)
+    )
 
 
 def _brief(leaf: Leaf) -> str:
@@ -223,7 +236,7 @@ def _brief(leaf: Leaf) -> str:
             str(size) if size is not None else f"{divisor}n" if divisor > 1 else "?"
             for size, divisor in zip(sizes, divisors, strict=True)
         )
-        for _, sizes, divisors in leaf._size_facts()
+        for _, sizes, divisors in leaf.sizes()
     )
     text = f"{leaf.dtype}[{shape}] strides [{strides}] @{leaf.address_divisor}"
     text += " self-overlapping" * (leaf.overlaps_itself or leaf.elements_overlap)

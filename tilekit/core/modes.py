@@ -20,9 +20,9 @@ BACKEND_VARIABLE, CUDA = os.environ.encodekey("TILEKIT_BACKEND"), os.environ.enc
 MakeObserver = Callable[[], Any]
 """Gives the interpreter an Observer for one launch."""
 Listener = Callable[[Callable[..., Any], Any, Any], None]
-"""Hears of each reference launch as it ends or fails: the function, the key and the Trail."""
+"""Is called when a reference launch ends or fails, with the function, the key and the Trail."""
 SkippedLaunch = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], None]
-"""Takes the kernel's Family, the function from a call to its Arguments, and the call."""
+"""Takes the kernel's Family, the function from a call to its Launch, and the call."""
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,25 @@ class Modes:
     exact_mma: str | None = None
     """The architecture whose matrix products the reference backend follows bit for bit."""
     is_unwatched: bool = False
-    """The launch is tilekit's own business, which no check or report of the user's should see."""
+    """tilekit makes the launch for itself, so the user's checks and reports leave it out."""
     dry: SkippedLaunch | None = None
     """If set, it takes the place of every launch, while torch traces shapes through a custom op."""
 
 
 DEFAULT = Modes()
 current = ContextVar("tilekit.modes", default=DEFAULT)
+hooks: list[Callable[[Any, Callable[[], None]], None]] = []
+"""Each is called in place of every launch of every thread, with the Launch and the function that
+runs it. While there is one, no launch takes the warm path."""
+
+
+@contextmanager
+def hooked(hook: Callable[[Any, Callable[[], None]], None]) -> Iterator[None]:
+    hooks.append(hook)
+    try:
+        yield
+    finally:
+        hooks.remove(hook)
 
 
 @contextmanager
@@ -127,9 +139,9 @@ def forced_backend() -> str | None:
     return _check_backend("TILEKIT_BACKEND", name) if name else None
 
 
-def leave_the_gpu_alone() -> bool:
-    """Whether nothing asks for more than a plain launch of arrays that are on a GPU."""
-    return current.get() is DEFAULT and environment(BACKEND_VARIABLE, CUDA) == CUDA
+def are_default() -> bool:
+    """Whether no mode, hook or variable changes a launch of arrays that are on a GPU."""
+    return current.get() is DEFAULT and not hooks and environment(BACKEND_VARIABLE, CUDA) == CUDA
 
 
 def schedule(seed: int | None) -> AbstractContextManager[None]:

@@ -8,7 +8,7 @@ import cuda.tile as ct
 from cuda.tile import compilation
 
 from ..compiler import frontend
-from .keys import Aggregate, ArrayKey, CacheKey, ConstantKey, Leaf
+from .keys import Aggregate, ArrayKey, CacheKey, ConstantKey, Leaf, details
 
 
 def symbol(key: CacheKey) -> str:
@@ -19,14 +19,14 @@ def rebuild(
     key: CacheKey, leaf: Callable[[str, Leaf], Any], aggregate: Callable[[type, list[Any]], Any]
 ) -> list[Any]:
     """One result for each parameter, built from its leaves up."""
-    leaves: Iterator[tuple[str, Leaf]] = iter(key._leaves)
+    leaves: Iterator[tuple[str, Leaf]] = iter(details(key).leaves)
 
     def build(node: Aggregate | None) -> Any:
         if node is None:
             return leaf(*next(leaves))
         return aggregate(node.type, [build(item) for item in node.items])
 
-    return [build(node) for node in key._layout]
+    return [build(node) for node in details(key).layout]
 
 
 def signature(key: CacheKey) -> Any:
@@ -44,7 +44,7 @@ def signature(key: CacheKey) -> Any:
     convention = compilation.CallingConvention.cutile_python_v3()
     signature = compilation.KernelSignature(constraints(()), convention, symbol(key))
     # The constructor overlooks dataclass fields, and then refuses their partners' alias groups.
-    object.__setattr__(signature, "parameters", tuple(constraints(key._aliases)))
+    object.__setattr__(signature, "parameters", tuple(constraints(details(key).aliases)))
     return signature
 
 

@@ -15,7 +15,7 @@ from ..errors import RecompileError
 from ..support import caller
 from ..support.locks import fork_safe_lock
 from . import freezing
-from .keys import ArrayKey, CacheKey
+from .keys import ArrayKey, CacheKey, admits, details, leaves_of
 from .parameters import Parameters
 from .signature import signature
 
@@ -70,11 +70,11 @@ class Specialization:
     def export(
         self, version: str = VERSION, architecture: str | None = None, with_lines: bool = True
     ) -> bytes:
-        key = self.key
+        key, options = self.key, details(self.key).options
         bytecode = frontend.export(
-            self.family.function, key._options, signature(key), version, architecture, with_lines
+            self.family.function, options, signature(key), version, architecture, with_lines
         )
-        if version != VERSION or all(leaf.shape for _, leaf in key._of_kind(ArrayKey)):
+        if version != VERSION or all(leaf.shape for _, leaf in leaves_of(key, ArrayKey)):
             return bytecode
         with frontend.exclusive:
             from tilekit_reference.ir.bytecode.rank_zero import mend_rank_zero
@@ -116,8 +116,8 @@ class Family:
         """Whether it stands in for a kernel that was given to ct.launch."""
         self.ready: dict[CacheKey, Specialization] = {}
         self._known: dict[CacheKey, Specialization] = {}
-        self._stand_ins: dict[tuple[CacheKey, Target], Specialization] = {}
-        """What serves a cold key while frozen."""
+        self._substitutes: dict[tuple[CacheKey, Target], Specialization] = {}
+        """While frozen: the warm specialization that serves a key which was never compiled."""
         if listed:
             self.living[id(self)] = self
 
@@ -139,19 +139,19 @@ class Family:
         if key in self.ready and target in self.ready[key].built:
             return True
         warm = (s for s in list(self.ready.values()) if target in s.built)
-        return bool(freezing.blocks) and any(s.key._admits(key) for s in warm)
+        return bool(freezing.blocks) and any(admits(s.key, key) for s in warm)
 
     def _while_frozen(self, key: CacheKey, target: Target) -> Specialization | None:
-        if stand_in := self._stand_ins.get((key, target)):
-            return stand_in
+        if substitute := self._substitutes.get((key, target)):
+            return substitute
 
         def distance(candidate: Specialization) -> int:
             return len(candidate.key.diff(key).splitlines())
 
         warm = sorted((s for s in list(self.ready.values()) if target in s.built), key=distance)
         for candidate in warm:
-            if candidate.key._admits(key):
-                return self._stand_ins.setdefault((key, target), candidate)
+            if admits(candidate.key, key):
+                return self._substitutes.setdefault((key, target), candidate)
         message = (
             f"Kernel {key.kernel} would compile for the {target.backend} backend while frozen.\n"
         )

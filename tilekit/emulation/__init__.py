@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from . import cupy_on_cpu, cutile_on_cpu, timing, torch_on_cpu
+from .device import Gpu
 from .patches import Patches
-from .pretence import Gpu
 
 _PRETENDED = "sm_100"
 """What a program is told that its GPU is, unless a target is named. It has every common dtype."""

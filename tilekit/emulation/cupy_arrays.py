@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .pretence import nothing, synchronize
+from .device import nothing, synchronize
 
 
 class Device(contextlib.nullcontext[Any]):

@@ -10,7 +10,7 @@ import numpy as np
 
 from . import timing, unwritten
 from .cupy_arrays import Device, Function, ndarray, on_device
-from .pretence import Event, Gpu, NotServedError, Stream, not_served, nothing, synchronize
+from .device import Event, Gpu, NotServedError, Stream, not_served, nothing, synchronize
 
 Contents = tuple[ModuleType | None, dict[str, Any]]
 """The module of NumPy that lends its names, and the names that are added or changed."""

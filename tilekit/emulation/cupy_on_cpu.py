@@ -10,8 +10,8 @@ from typing import Any
 
 from .. import driver
 from . import cupy_modules
+from .device import Gpu, NotServedError
 from .patches import Patches
-from .pretence import Gpu, NotServedError
 
 
 def install(patches: Patches, gpu: Gpu) -> None:

@@ -16,18 +16,20 @@ from ..arrays.torch_state import is_tensor, is_tracing, untraced
 from ..compiler import frontend
 from ..core import modes
 from ..errors import ArgumentError
-from ..kernel import Launcher, TileKernel, tile_kernel
+from ..kernel import kernel_of, tile_kernel
+from ..launcher import Launcher, parse_grid
+from ..launching import Kernel
 from ..support import caller
 from . import cupy_arrays, timing, torch_placement
+from .device import Gpu
 from .patches import Patches
-from .pretence import Gpu
 
 
 class PlainKernels:
     """Gives what ct.launch takes the form of a tile_kernel."""
 
     def __init__(self) -> None:
-        self._wrapped: dict[tuple[Any, ...], TileKernel] = {}
+        self._wrapped: dict[tuple[Any, ...], Kernel] = {}
 
     def launcher(self, kernel: Any, grid: Any, stream: Any = None) -> Launcher:
         if not isinstance(kernel, ct.kernel):
@@ -37,9 +39,11 @@ class PlainKernels:
         if identity not in self._wrapped:
             # Hints change no result, and each new one would run the front end again.
             names = inspect.signature(function).parameters
-            self._wrapped[identity] = tile_kernel(kernel, do_not_specialize=names)
-            self._wrapped[identity]._family.is_plain_cutile = True
-        return self._wrapped[identity][1 if grid == () else grid]._on(parse_stream(stream))
+            self._wrapped[identity] = kernel_of(tile_kernel(kernel, do_not_specialize=names))
+            self._wrapped[identity].family.is_plain_cutile = True
+        return Launcher(
+            self._wrapped[identity], parse_grid(1 if grid == () else grid), parse_stream(stream)
+        )
 
 
 def install(patches: Patches, target: str | None, gpu: Gpu) -> None:
@@ -58,7 +62,7 @@ def install(patches: Patches, target: str | None, gpu: Gpu) -> None:
         if is_tracing():
             return untraced(launch)(stream, grid, kernel, args, **options)
         launcher = kernels.launcher(kernel, grid).with_options(**options)
-        _warn_of_host_arrays(launcher, args)
+        _warn_of_host_arrays(frontend.unwrap(kernel)[0], args)
         timing.note_if_timed()
         # Kernels in the wild count on undetermined padding being finite, as it is on a GPU.
         with modes.changed(backend="reference", target=target, finite_padding=True):
@@ -122,10 +126,10 @@ def _is_on_host(value: Any) -> bool:
     return isinstance(value, np.ndarray) and not isinstance(value, cupy_arrays.ndarray)
 
 
-def _warn_of_host_arrays(launcher: Launcher, args: Sequence[Any]) -> None:
-    parameters = launcher._kernel._family.parameters
-    if names := [f"`{n}`" for n, v in zip(parameters.names, args, strict=False) if _is_on_host(v)]:
+def _warn_of_host_arrays(function: Any, args: Sequence[Any]) -> None:
+    parameters = function.__code__.co_varnames
+    if names := [f"`{n}`" for n, v in zip(parameters, args, strict=False) if _is_on_host(v)]:
         caller.warn(
-            f"Kernel {parameters.kernel} was given host memory for {', '.join(names)}. That works"
+            f"Kernel {function.__name__} was given host memory for {', '.join(names)}. That works"
             ' here, but on a GPU ct.launch refuses it. Use device="cuda", or a CuPy array.'
         )

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from . import torch_callbacks, torch_placement
+from .device import Event, Gpu, NotServedError, Stream, not_served, nothing, synchronize
 from .patches import Patches
-from .pretence import Event, Gpu, NotServedError, Stream, not_served, nothing, synchronize
 
 _IDLE = (
     "_sleep", "empty_cache", "init", "ipc_collect",

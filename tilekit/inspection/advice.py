@@ -15,7 +15,7 @@ from ..compiler.remarks import Remark
 from ..compiler.resources import Resources
 from ..core import convention
 from ..core.arguments import ALIGNMENT, Arguments
-from ..core.keys import ArrayKey, CacheKey
+from ..core.keys import ArrayKey, CacheKey, leaves_of
 from .gpus import MULTIPROCESSORS, Gpu
 
 SPILL_BYTES = 256
@@ -146,7 +146,7 @@ def _misalignment(view: View, key: ArrayKey) -> str | None:
 
 
 def _no_tma(compiled: Compiled) -> Iterator[Advice]:
-    leaves = dict(compiled.arguments.key._of_kind(ArrayKey))
+    leaves = dict(leaves_of(compiled.arguments.key, ArrayKey))
     for remark in compiled.remarks:
         if remark.is_mma:
             continue

@@ -8,7 +8,7 @@ from tilekit_reference.ir.bytecode import decode
 from tilekit_reference.ir.flow import Flow
 
 from .. import driver
-from ..arrays import NOWHERE, Stream
+from ..arrays import NOWHERE
 from ..backends.cuda import cubins
 from ..backends.cuda.backend import CudaBackend
 from ..backends.cuda.cubins import Cubin
@@ -16,7 +16,7 @@ from ..compiler import resources, tileiras
 from ..compiler.remarks import Remark
 from ..core import modes
 from ..core.arguments import Arguments
-from ..core.backend import Grid
+from ..core.backend import Grid, Launch
 from ..core.keys import CacheKey
 from ..core.specialization import Family, Specialization
 from ..errors import ArgumentError
@@ -76,8 +76,8 @@ class Report:
         return "\n".join([*lines, "", *(map(str, self.advice) if self.advice else ["No advice."])])
 
 
-def inspect(family: Family, grid: Grid, arguments: Arguments, stream: Stream | None) -> Report:
-    target = modes.current.get().target
+def inspect(launch: Launch) -> Report:
+    (family, grid, stream, arguments, *_), target = launch, modes.current.get().target
     if target is None and not driver.has_device():
         raise ArgumentError(
             "`inspect` needs to know which GPU to compile for, and there is none here. Call it"

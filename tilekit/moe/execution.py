@@ -38,7 +38,7 @@ def run(request: Request, stream: Any, joined: bool = False) -> dict[str, Any]:
             arrays[name] = model.library.allocate(model, spec.shape, work.dtypes[name], home)
             allocated.append(arrays[name])
     for step in work.steps:
-        step.launcher._on(stream)(*step.arguments(arrays))
+        step.kernel.launch(step.grid, stream, tuple(step.arguments(arrays)), step.early)
     if work.steps:
         operations.record(request.operation, range(request.tokens, request.tokens + 1))
         if model.device >= 0:

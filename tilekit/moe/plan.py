@@ -9,7 +9,8 @@ from typing import Any, ClassVar, NamedTuple
 from ..arrays import ArraySpec, dtypes
 from ..core.backend import LARGEST_GRID_SIDE, Backend
 from ..core.specialization import Specialization
-from ..kernel import Launcher, TileKernel
+from ..kernel import TileKernel, kernel_of
+from ..launching import Kernel
 from ..serving.operations import Choices, Operation, Spec
 from . import tuned
 from .configs import GemmConfig, Tiles
@@ -46,7 +47,9 @@ class Named(str):
 
 
 class Step(NamedTuple):
-    launcher: Launcher
+    kernel: Kernel
+    grid: Any
+    early: bool
     args: tuple[Any, ...]
 
     def arguments(self, arrays: dict[str, Any]) -> list[Any]:
@@ -90,12 +93,11 @@ class Plan:
     def launch(
         self, kernel: TileKernel, grid: tuple[int, ...], *args: Any, early: bool = True
     ) -> None:
-        launcher = Launcher(kernel, (*grid, 1, 1)[:3], None, early)  # type: ignore[arg-type]
-        self.steps.append(Step(launcher, args))
+        self.steps.append(Step(kernel_of(kernel), (*grid, 1, 1)[:3], early, args))
 
     def specializations(self) -> list[Specialization]:
         return [
-            step.launcher._kernel._family.get(step.launcher.key(*step.arguments(self.arrays)))
+            step.kernel.describe(step.grid, None, tuple(step.arguments(self.arrays))).specialization
             for step in self.steps
         ]
 

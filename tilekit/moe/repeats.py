@@ -55,7 +55,7 @@ def run(
     that `check` depends on.
     """
     key = None
-    if modes.leave_the_gpu_alone():
+    if modes.are_default():
         try:
             addresses = [0 if array is None else array.data_ptr() for array in operands]
             traits = map(_traits, operands, addresses)
@@ -135,10 +135,12 @@ class _Repeat:
         order = [*brought, *results, *work.workspaces]
         launches, places = [], dict[View, int]()
         for step in work.steps:
-            arguments = step.launcher._describe(tuple(step.arguments(arrays)))
+            launch = step.kernel.describe(
+                step.grid, None, tuple(step.arguments(arrays)), step.early
+            )
             named = (order.index(arg) for arg in step.args if type(arg) is Named)
-            places |= zip(arguments.views, named, strict=True)
-            launches.append(step.launcher._request(arguments))
+            places |= zip(launch.arguments.views, named, strict=True)
+            launches.append(launch)
         self.sequence = backend.pack(launches, places)
 
     def run(

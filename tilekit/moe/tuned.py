@@ -12,7 +12,7 @@ from ..errors import TilekitError
 from ..support import storage
 from ..tuning import choices
 from ..tuning.choices import Choice
-from ..tuning.space import Question
+from ..tuning.space import TuningKey
 from .configs import GROUP, SORTED, GemmConfig, Tiles
 from .tiles import height_of
 
@@ -31,7 +31,7 @@ _VALID: dict[str, Sequence[int | None]] = {
 }
 """The other fields of Tiles are flags."""
 
-Chosen = tuple[tuple[Question, Choice], ...]
+Chosen = tuple[tuple[TuningKey, Choice], ...]
 
 
 def key_of(
@@ -57,15 +57,15 @@ def key_of(
 
 
 def keep(key: str, tiles: Tiles, gpu: str, architecture: str) -> None:
-    question = Question(NAME, key, _SPACE)
+    tuning_key = TuningKey(NAME, key, _SPACE)
     choice = Choice(gpu, architecture, json.dumps(asdict(tiles)))
 
     def updated(notes: cache.Notes) -> cache.Notes:
         others = (row for row in notes.get("rows", []) if (row["key"], row["gpu"]) != (key, gpu))
-        return {"rows": [*others, choices.row(question, choice)]}
+        return {"rows": [*others, choices.row(tuning_key, choice)]}
 
     cache.update_notes(_NOTES, updated)
-    choices.remember(question, choice)
+    choices.remember(tuning_key, choice)
 
 
 def known() -> Chosen:
@@ -73,7 +73,7 @@ def known() -> Chosen:
     return _known(choices.generation[0], cache.directory())
 
 
-def among(chosen: Iterable[tuple[Question, Choice]]) -> Chosen:
+def among(chosen: Iterable[tuple[TuningKey, Choice]]) -> Chosen:
     return tuple(pair for pair in chosen if (pair[0].kernel, pair[0].space) == (NAME, _SPACE))
 
 

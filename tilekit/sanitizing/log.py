@@ -33,7 +33,7 @@ class Log:
     def waives(self, kind: str, kernel: str, location: Location) -> bool:
         return bool(self._waivers.source(kind, kernel, location))
 
-    def hear(self, finding: Finding) -> bool:
+    def report(self, finding: Finding) -> bool:
         places = finding.location, finding.other_location
         if source := self._waivers.source(finding.kind, finding.kernel, *places):
             self.waived.setdefault(finding.identity, (finding, source))

@@ -14,7 +14,7 @@ from ..backends.cuda.backend import CudaBackend
 from ..backends.cuda.cubins import Cubin
 from ..compiler import tileiras
 from ..core import modes
-from ..core.keys import CacheKey
+from ..core.keys import CacheKey, details
 from ..core.specialization import Specialization, Target
 from ..errors import ArgumentError, CompilerError, TilekitError
 from ..support import caller, storage
@@ -67,7 +67,7 @@ def _export(
             partial(cubins.compile, architecture=target, with_lines=False)
         )
         compiled = Compiled(key.kernel, cubin.image, sorted(cubin.written))
-        bundle.code[Origin.of(source(specialization), key._options, target)] = compiled
+        bundle.code[Origin.of(source(specialization), details(key).options, target)] = compiled
         specialization.install(Target("cuda", target), cubin)
         return key
 
@@ -120,7 +120,7 @@ def _stored(
     bundle: Bundle, specialization: Specialization, source: bytes, target: str
 ) -> Cubin | None:
     key = specialization.key
-    if (compiled := bundle.code.get(Origin.of(source, key._options, target))) is None:
+    if (compiled := bundle.code.get(Origin.of(source, details(key).options, target))) is None:
         return None
     written = cubins.written_by(source) if compiled.written is None else frozenset(compiled.written)
     return Cubin(key, compiled.image, written, bundle.made_with["bytecode"])

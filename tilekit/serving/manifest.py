@@ -9,11 +9,11 @@ from typing import Any
 
 from ..core.identity import name_of
 from ..core.specialization import Family, Specialization
-from ..errors import ArgumentError, TilekitError
-from ..kernel import TileKernel
+from ..errors import TilekitError
+from ..kernel import TileKernel, kernel_of
 from ..support import storage
 from ..tuning import choices
-from ..tuning.space import Question
+from ..tuning.space import TuningKey
 from . import names, operations, stored_keys, version1_moe
 
 FORMAT = storage.Format("tilekit manifest", 2, (".json",), rb'\s*\{.*"tilekit manifest"')
@@ -50,7 +50,7 @@ def is_kernel(entry: Entry) -> bool:
     return "operation" not in entry and "choice" not in entry
 
 
-def chosen(entries: Iterable[Entry]) -> list[tuple[Question, choices.Choice]]:
+def chosen(entries: Iterable[Entry]) -> list[tuple[TuningKey, choices.Choice]]:
     found = []
     for entry in entries:
         with naming(entry):
@@ -72,10 +72,7 @@ def used(kernels: Iterable[TileKernel] | None = None) -> list[Entry]:
         living = list(Family.living.values())
         families = [f for f in living if not str(f.function.__module__).startswith("tilekit.")]
         entries = [operations.encode(op, set(ts)) for op, ts in operations.recorded.copy().items()]
-    for kernel in kernels or ():
-        if not isinstance(kernel, TileKernel):
-            raise ArgumentError(f"`kernels` holds {kernel!r}. Pass what tile_kernel returns.")
-        families.append(kernel._family)
+    families += [kernel_of(kernel, "`kernels` holds").family for kernel in kernels or ()]
     for family in families:
         reference = names.reference(family)
         entries += [reference | {"key": stored_keys.encode(key)} for key in list(family.ready)]

@@ -59,7 +59,7 @@ class Mutations:
             # What only real data can settle, or the launch will refuse, is left to `run`.
             with contextlib.suppress(Exception), modes.changed(backend="reference"):
                 tensors: dict[int, torch.Tensor] = {}
-                arguments = describe(*_with_specs(call, tensors))
+                arguments = describe(*_with_specs(call, tensors)).arguments
                 passed = [tensor.untyped_storage() for tensor in tensors.values()]
                 if self._undeclared(args, lambda own: any(own is other for other in passed)):
                     views = convention.arrays_at(arguments, _written_by(family.get(arguments.key)))

@@ -8,7 +8,7 @@ from typing import Any
 from ..core.identity import captured, closure_digest, name_of, under_its_name
 from ..core.specialization import Family
 from ..errors import TilekitError
-from ..kernel import TileKernel
+from ..kernel import TileKernel, kernel_of
 
 
 def _imported(name: str) -> Any:
@@ -20,7 +20,7 @@ def reference(family: Family) -> dict[str, str]:
     """A kernel that is not found under its name, as a factory's are not, adds what it captured."""
     stored = {"kernel": name_of(family.function)}
     found = under_its_name(family.function)
-    is_named = isinstance(found, TileKernel) and found._family is family
+    is_named = isinstance(found, TileKernel) and kernel_of(found).family is family
     return stored if is_named else stored | {"closure": closure_digest(family.function)}
 
 
@@ -29,7 +29,7 @@ def find_families(name: str, closure: str | None) -> list[Family]:
     cause = "it is no tile_kernel"
     try:
         if isinstance(found := _imported(name), TileKernel) and closure is None:
-            return [found._family]
+            return [kernel_of(found).family]
     except (ImportError, AttributeError) as error:
         cause = str(error)
     if families := [f for f in list(Family.living.values()) if name_of(f.function) == name]:

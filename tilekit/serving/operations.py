@@ -13,9 +13,9 @@ from ..arrays import ArraySpec, View
 from ..core.arguments import ALIGNMENT
 from ..core.specialization import Specialization
 from ..tuning.choices import Choice
-from ..tuning.space import Question
+from ..tuning.space import TuningKey
 
-Choices = Iterable[tuple[Question, Choice]]
+Choices = Iterable[tuple[TuningKey, Choice]]
 
 
 class Spec(NamedTuple):

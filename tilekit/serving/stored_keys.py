@@ -10,7 +10,7 @@ import cuda.tile as ct
 from ..arrays import dtypes
 from ..compiler import frontend
 from ..core.identity import name_of
-from ..core.keys import Aggregate, ArrayKey, CacheKey, ConstantKey, Leaf, ScalarKey
+from ..core.keys import Aggregate, ArrayKey, CacheKey, ConstantKey, Leaf, ScalarKey, details
 from ..core.specialization import Family
 from ..errors import TilekitError
 from .names import find_type
@@ -57,10 +57,10 @@ def encode(key: CacheKey) -> dict[str, Any]:
     return {
         "kernel": key.kernel,
         "grid": key.grid,
-        "layout": list(map(node, key._layout)),
-        "leaves": [leaf(*pair) for pair in key._leaves],
-        "aliases": key._aliases,
-        "options": key._options,
+        "layout": list(map(node, details(key).layout)),
+        "leaves": [leaf(*pair) for pair in details(key).leaves],
+        "aliases": details(key).aliases,
+        "options": details(key).options,
     }
 
 
@@ -120,15 +120,20 @@ def decode(stored: dict[str, Any], family: Family) -> CacheKey:
         frontend.freeze_options(family.function, frontend.thaw_options(_tuples(stored["options"]))),
     )
     hash(key)
-    parameters, then = family.parameters, [name for name, _ in key._leaves]
-    layout = zip(parameters.names, (*key._layout, *[None] * len(parameters.names)), strict=False)
+    parameters, then = family.parameters, [name for name, _ in details(key).leaves]
+    layout = zip(
+        parameters.names, (*details(key).layout, *[None] * len(parameters.names)), strict=False
+    )
     now = [leaf for name, item in layout for leaf in _leaf_names(name, item)]
-    if then != now or len(key._layout) != len(parameters.names):
+    if then != now or len(details(key).layout) != len(parameters.names):
         raise TilekitError(
             f"It was saved for parameters ({', '.join(then)}), and the kernel now has"
             f" ({', '.join(now)}). Save the manifest again."
         )
     _expect(key.kernel == parameters.kernel, key.kernel)
     _expect((key.grid is not None) == bool(parameters.grids), key.grid)
-    _expect({name for group in key._aliases for name in group} <= set(key.strides), key._aliases)
+    _expect(
+        {name for group in details(key).aliases for name in group} <= set(key.strides),
+        details(key).aliases,
+    )
     return key

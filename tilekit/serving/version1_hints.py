@@ -15,7 +15,7 @@ import cuda.tile as ct
 
 from tilekit_reference.ir.bytecode import decode
 
-from ..core.keys import CacheKey, Leaf, ScalarKey
+from ..core.keys import CacheKey, Leaf, ScalarKey, details
 from ..core.signature import rebuild
 from ..core.specialization import Family, Specialization
 
@@ -27,11 +27,11 @@ def _is_hinted(leaf: Leaf) -> bool:
 def bytecode(specialization: Specialization) -> bytes | None:
     """What release 0.1 exported, or None if it used no entry point."""
     family, key = specialization.family, specialization.key
-    if not any(_is_hinted(leaf) for _, leaf in key._leaves):
+    if not any(_is_hinted(leaf) for _, leaf in details(key).leaves):
         return None
     leaves = [
         (n, ScalarKey(leaf.dtype, 1) if isinstance(leaf, ScalarKey) else leaf)
-        for n, leaf in key._leaves
+        for n, leaf in details(key).leaves
     ]
     bare = dataclasses.replace(key, _leaves=tuple(leaves))
     entry = Family(_entry_point(family, key), family.parameters, listed=False)

@@ -13,7 +13,7 @@ from ..core.backend import Backend
 from ..core.keys import CacheKey
 from ..core.specialization import Specialization
 from ..errors import ArgumentError, TilekitError
-from ..launcher import LateLauncher, Launcher
+from ..launcher import Launcher, kernel_name
 from ..support import parallel
 from ..tuning import choices
 from . import manifest, operations
@@ -61,14 +61,11 @@ def warmup_many(calls: Iterable[Sequence[Any]], *, workers: int | None = None) -
     jobs: list[Job] = []
     for position, call in enumerate(calls):
         if not (
-            isinstance(call, Sequence)
-            and len(call) in (2, 3)
-            and isinstance(call[0], Launcher | LateLauncher)
+            isinstance(call, Sequence) and len(call) in (2, 3) and isinstance(call[0], Launcher)
         ):
             raise ArgumentError(f"`calls[{position}]` is {call!r}. Pass (kernel[grid], args).")
         launcher, args, kwargs = call[0], call[1], call[2] if len(call) == 3 else {}
-        name = launcher._kernel._family.parameters.kernel
-        jobs.append((name, partial(launcher.warmup, *args, **kwargs)))
+        jobs.append((kernel_name(launcher), partial(launcher.warmup, *args, **kwargs)))
     return run(jobs, workers)
 
 

@@ -11,8 +11,8 @@ from tilekit_reference.ir.bytecode import decode
 from ..backends.cuda.status import gpu_status
 from ..core import modes
 from ..errors import ArgumentError
-from ..kernel import TileKernel
-from ..launcher import resolved
+from ..kernel import TileKernel, kernel_of
+from ..launcher import describe
 from ..tuning.tolerance import Tolerance
 from . import recordings
 from .replay import Replay, Results
@@ -23,20 +23,15 @@ _FP8_HINT = (
 )
 
 
-class _Launch(Replay):
+class _Check(Replay):
     def __init__(
         self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        if not isinstance(kernel, TileKernel):
-            raise ArgumentError(f"`kernel` is {kernel!r}. Pass what tile_kernel returns.")
-        launcher = kernel[grid]
-        launcher, args, kwargs = resolved(launcher, args, kwargs)
-        arguments = launcher._arguments(args, kwargs)
-        arguments.require_storage()
-        super().__init__(launcher, arguments)
+        kernel_of(kernel)
+        super().__init__(describe(kernel[grid], args, kwargs))
 
     def multiplies_fp8(self) -> bool:
-        function = decode(self.launcher._kernel._family.get(self.arguments.key).export())
+        function = decode(self.launch.specialization.export())
         products = (op for op in function.body.walk() if op.name == "mmaf")
         return any(op.operands[0].type.element.bits == 8 for op in products)
 
@@ -69,23 +64,22 @@ def assert_backends_agree(
     and with neither, the test is skipped by raising `unittest.SkipTest`.
     """
     __tracebackhide__ = True
-    launch = _Launch(kernel, grid, args, kwargs)
-    ours = launch.run("reference")
-    identity = recordings.identity(launch.launcher._grid, launch.arguments) if recording else ""
+    check = _Check(kernel, grid, args, kwargs)
+    ours, arguments = check.run("reference"), check.launch.arguments
+    identity = recordings.identity(check.launch.grid, arguments) if recording else ""
+    before = {view.name: view.on_host() for view in arguments.views}
     if gpu := gpu_status():
-        theirs, label = launch.run("cuda"), "on the GPU"
+        theirs, label = check.run("cuda"), "on the GPU"
         if recording:
-            before = {view.name: view.on_host() for view in launch.arguments.views}
             recordings.save(Path(recording), identity, before, theirs)
     elif recording and Path(recording).exists():
-        before = {view.name: view.on_host() for view in launch.arguments.views}
         theirs, label = recordings.load(Path(recording), identity, before), "in the recording"
     else:
         raise SkipTest(f"The backends were not compared, and there is no recording. {gpu.reason}")
     try:
-        launch.compare(ours, theirs, ("on the reference backend", label), rtol, atol)
+        check.compare(ours, theirs, ("on the reference backend", label), rtol, atol)
     except AssertionError as error:
-        if modes.effective().exact_mma or not launch.multiplies_fp8():
+        if modes.effective().exact_mma or not check.multiplies_fp8():
             raise
         raise AssertionError(f"{error}\n{_FP8_HINT}") from None
 
@@ -104,11 +98,11 @@ def assert_order_independent(
     __tracebackhide__ = True
     if type(orders) is not int or orders < 1:
         raise ArgumentError(f"`orders` is {orders!r}. Pass a positive int.")
-    launch = _Launch(kernel, grid, args, kwargs)
+    check = _Check(kernel, grid, args, kwargs)
     with modes.schedule(None):
-        usual = launch.run("reference")
+        usual = check.run("reference")
         for seed in range(orders):
             with modes.schedule(seed):
-                other = launch.run("reference")
+                other = check.run("reference")
             labels = "in the default order", f"under tilekit.schedule({seed})"
-            launch.compare(usual, other, labels, rtol, atol)
+            check.compare(usual, other, labels, rtol, atol)

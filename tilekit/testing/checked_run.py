@@ -119,7 +119,7 @@ class CheckedRun:
                 orders=settings.orders,
                 padding=settings.padding,
                 exact_mma=settings.exact_mma,
-                listeners=(self.coverage.hear, self._note_padding),
+                listeners=(self.coverage.record, self._note_padding),
             )
         )
 

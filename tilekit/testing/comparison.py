@@ -23,17 +23,16 @@ from .. import driver
 from ..arrays import overlapping
 from ..arrays.torch_state import is_tracing, untraced
 from ..backends.cuda import staging, streams
-from ..backends.cuda.backend import CudaBackend
-from ..backends.cuda.shortcuts import Shortcuts
 from ..core import modes
 from ..core.arguments import Arguments, Scalar
+from ..core.backend import Launch
 from ..emulation.cutile_on_cpu import PlainKernels
 from ..emulation.patches import Patches
-from ..kernel import Launcher
+from ..launcher import describe
 from ..tuning.tolerance import Tolerance
 from . import rounding
 from .kernel_coverage import Kernel
-from .replay import Replay, Results
+from .replay import Replay, Results, results
 
 AGREE, DIFFER = "agree", "DIFFER"
 _WITHIN_NOISE = "agree within rounding noise"
@@ -85,57 +84,51 @@ class Comparison:
 
     def install(self, patches: Patches) -> None:
         kernels, plain_launch = PlainKernels(), ct.launch
-        own_launch, own_bind = Launcher._launch, CudaBackend.bind
 
         def launch(stream: Any, grid: Any, kernel: Any, args: Any, /, **options: Any) -> Any:
             if is_tracing():
                 return untraced(launch)(stream, grid, kernel, args, **options)
             submit = partial(plain_launch, stream, grid, kernel, args, **options)
             try:
-                launcher = kernels.launcher(kernel, grid, stream)
-                arguments = launcher._arguments(tuple(args), {})
+                described = describe(kernels.launcher(kernel, grid, stream), tuple(args), {})
             except Exception as error:
                 submit()  # if the call is wrong, this says so in cuTile's own words
                 tally = self.tallies[Kernel.of(kernel)]
                 return tally.add(Tally(1, Counter([_left_out(error)])))
-            return self._watch(launcher, arguments, submit)
+            return self.compare(described, submit, _obstacle_on_gpu(described))
 
-        def launch_own(launcher: Launcher, arguments: Arguments, *more: Any) -> None:
-            submit = partial(own_launch, launcher, arguments, *more)
-            is_on_cpu = arguments.device < 0 or modes.forced_backend() == "reference"
-            if is_on_cpu or modes.current.get().is_unwatched:
+        def hook(launch: Launch, submit: Callable[[], None]) -> None:
+            if launch.arguments.device < 0 or modes.forced_backend() == "reference":
                 return submit()
-            return self._watch(launcher, arguments, submit)
-
-        def bind_without_shortcut(backend: CudaBackend, request: Any) -> None:
-            own_bind(backend, request)
+            return self.compare(launch, submit, _obstacle_on_gpu(launch))
 
         patches.attribute(ct, "launch", launch)
-        patches.attribute(Launcher, "_launch", launch_own)
-        patches.attribute(CudaBackend, "bind", bind_without_shortcut)
-        patches.attribute(CudaBackend, "pack", lambda *args: None)
-        patches.attribute(Shortcuts, "learn", lambda *args: None)
+        patches.enter_context(modes.hooked(hook))
 
-    def _watch(self, launcher: Launcher, arguments: Arguments, submit: Callable[[], Any]) -> None:
-        function = launcher._kernel._family.function
-        identity = function, arguments.key, launcher._grid, _values(arguments)
+    def compare(
+        self, launch: Launch, submit: Callable[[], Any], obstacle: str | None = None
+    ) -> None:
+        """Calls `submit`, and tallies whether it wrote what the reference backend does.
+
+        An `obstacle` is a reason to leave the launch out.
+        """
+        arguments, function = launch.arguments, launch.family.function
+        identity = function, arguments.key, launch.grid, _values(arguments)
         with self._lock:
             tally = self.tallies[Kernel.of(function)]
             tally.launches += 1
-            is_new = identity not in self._seen and 0 not in launcher._grid
-            obstacle = is_new and self._obstacle(launcher, arguments, tally)
+            is_new = identity not in self._seen and 0 not in launch.grid
             self._seen.add(identity)
-            if obstacle:
+            if is_new and (obstacle := obstacle or self._exceeded_budget(arguments, tally)):
                 tally.outcomes[f"left out ({obstacle})"] += 1
         if obstacle or not is_new:
             submit()
             return
-        replay = Replay(launcher, arguments)
+        replay = Replay(launch)
         submit()
         theirs = None
         try:
-            copies = staging.download(arguments.views, launcher._stream)
-            theirs = {view.name: copy.on_host() for view, copy in copies.items()}
+            theirs = results(staging.host_copies(arguments.views, launch.stream))
         finally:  # after a fault on the GPU, the findings are what explains it
             with self._lock:
                 started = time.monotonic()
@@ -143,13 +136,7 @@ class Comparison:
                 tally.outcomes[self._outcome(replay, theirs, tally, deadline)] += 1
                 tally.seconds += time.monotonic() - started
 
-    def _obstacle(self, launcher: Launcher, arguments: Arguments, tally: Tally) -> str | None:
-        if arguments.device < 0:
-            return "no array on a GPU"
-        with driver.on_device(arguments.device):
-            stream = streams.choose(launcher._stream, arguments.views, arguments.device)
-            if driver.is_capturing(stream):
-                return "captured in a CUDA graph"
+    def _exceeded_budget(self, arguments: Arguments, tally: Tally) -> str | None:
         groups = overlapping(arguments.views)
         size = sum(max(v.address + v.span for v in views) - views[0].address for views in groups)
         if size > self.mib * 2**20:
@@ -167,13 +154,21 @@ class Comparison:
                 ours = replay.run("reference")
                 if theirs is None:
                     return "left out (it failed on the GPU)"
-                # The sanitizer has had its say. An idle observer takes its place from here on.
+                # The sanitizer has reported its findings, so further runs go without it.
                 with modes.changed(sanitizer=Observer, orders=0):
                     return _verdict(replay, ours, theirs, tally)
         except _OutOfTime:
             return f"left out (over {self.seconds:g} s)"
         except Exception as error:  # the program ran, and must go on as it would have
             return _left_out(error)
+
+
+def _obstacle_on_gpu(launch: Launch) -> str | None:
+    if (device := launch.arguments.device) < 0:
+        return "no array on a GPU"
+    with driver.on_device(device):
+        stream = streams.choose(launch.stream, launch.arguments.views, device)
+        return "captured in a CUDA graph" if driver.is_capturing(stream) else None
 
 
 def _verdict(replay: Replay, ours: Results, theirs: Results, tally: Tally) -> str:
@@ -188,10 +183,10 @@ def _verdict(replay: Replay, ours: Results, theirs: Results, tally: Tally) -> st
                 jittered.append(replay.run("reference"))
         outcome = _WITHIN_NOISE
         for name, excess in excesses.items():
-            noise = rounding.noise(ours[name], [results[name] for results in jittered])
+            noise = rounding.noise(ours[name], [run[name] for run in jittered])
             if not (excess := np.maximum(excess - noise, 0)).any():
                 continue
-            with modes.schedule(0 if math.prod(replay.launcher._grid) < 64 else 1):
+            with modes.schedule(0 if math.prod(replay.launch.grid) < 64 else 1):
                 if Tolerance().excess(ours[name], replay.run("reference")[name]).any():
                     outcome = f"left out (`{name}` depends on the order of blocks)"
                     continue

@@ -10,18 +10,19 @@ from tilekit_reference.errors import InvalidKernelError
 from tilekit_reference.ir.bytecode import decode
 from tilekit_reference.ir.effects import Effects
 
+from .. import launching
 from ..arrays import HOST, View, overlapping
 from ..backends.cuda import staging
 from ..core import convention, modes
-from ..core.arguments import Arguments
+from ..core.backend import Launch
 from ..core.specialization import Family
 from ..debug import sanitize
-from ..errors import ArgumentError, TilekitError
-from ..kernel import TileKernel
-from ..launcher import Launcher
+from ..errors import TilekitError
+from ..kernel import split_stream
 from ..tuning import comparison
-from ..tuning.autotuner import Autotuner
+from ..tuning.autotuner import Autotuner, tuner_of
 from ..tuning.bench import POISON
+from ..tuning.calls import TunedCall
 from ..tuning.tolerance import OTHER_CONFIG, Tolerance
 from ..tuning.trials import no_configuration_works
 
@@ -40,37 +41,33 @@ def assert_configs_agree(
     One that does not compile is passed over, as tuning passes over it.
     """
     __tracebackhide__ = True
-    if not isinstance(kernel, Autotuner):
-        raise ArgumentError(f"`kernel` is {kernel!r}. Pass what autotune returns.")
-    own, space = kernel._tolerance, kernel._space
+    own, space = tuner_of(kernel).tolerance, tuner_of(kernel).space
     tolerance = Tolerance(
         own.rtol if rtol is None else rtol, own.atol if atol is None else atol, own.ignored
     ).checked()
-    values = space.values(args, kwargs)
+    call = TunedCall(space, space.values(args, kwargs), split_stream(grid)[0], None)
     # Only winners belong in a manifest, so these runs get a family of their own.
-    family = Family(kernel._family.function, kernel._family.parameters, listed=False)
+    family = Family(space.family.function, space.family.parameters, listed=False)
     runs, errors, written, read = [], [], set(), set()
-    for variant in (variants := space.suitable(values)):
-        plain, passed, by_name = kernel[grid]._with(variant, values)
-        launcher = Launcher(TileKernel(family, variant.kernel._options), plain._grid, None)
-        arguments = launcher._arguments(passed, by_name)
-        arguments.require_storage()
+    for variant in (variants := space.suitable(call.values)):
+        launch = call.launch_with(variant)._replace(family=family)
+        (arguments := launch.arguments).require_storage()
         try:
             with modes.changed(backend="reference"):
-                launcher.warmup(*passed, **by_name)
+                launching.backend_of(launch).warm(launch.specialization)
         except (ct.TileError, InvalidKernelError) as error:
             errors.append(error)
             continue
-        effects = Effects.of(decode(family.get(arguments.key).export()))
+        effects = Effects.of(decode(launch.specialization.export()))
         written |= {view.name for view in convention.outputs(arguments, effects.written)}
         read |= {view.name for view in convention.arrays_at(arguments, effects.read)}
-        runs.append((variant.config, launcher, arguments))
+        runs.append((variant.config, launch))
     if not runs:
         raise no_configuration_works(space.binder.kernel, variants[0], errors[0])
     first: dict[str, View] = {}
-    for config, launcher, arguments in runs:
+    for config, launch in runs:
         try:
-            results = _run(launcher, arguments, written - read, read)
+            results = _run(launch, written - read, read)
         except TilekitError as error:
             error.add_note(f"This was under {config}.")
             raise
@@ -84,16 +81,14 @@ def assert_configs_agree(
                 )
 
 
-def _run(
-    launcher: Launcher, arguments: Arguments, only_written: set[str], read: set[str]
-) -> dict[str, View]:
-    copies = staging.host_copies(arguments.views)
+def _run(launch: Launch, only_written: set[str], read: set[str]) -> dict[str, View]:
+    copies = staging.host_copies(launch.arguments.views)
     for group in overlapping(list(copies.values())):
         if not any(view.name in read for view in group):
             for view in (view for view in group if view.name in only_written):
                 ctypes.memset(view.address, POISON, view.span)
     with modes.changed(backend="reference"), sanitize():
-        launcher._launch(arguments.moved(copies, HOST))
+        launching.execute(launch.moved(copies, HOST))
     return {view.name: copy for view, copy in copies.items()}
 
 

@@ -17,7 +17,7 @@ from tilekit_reference.interpreter.group import Trail
 from tilekit_reference.ir.flow import Flow
 
 from ..compiler import frontend
-from ..core.keys import CacheKey, ConstantKey
+from ..core.keys import CacheKey
 from ..kernel import TileKernel
 from . import statements
 from .statements import Arc, Evidence
@@ -71,7 +71,7 @@ class KernelCoverage:
         self.defined: set[Kernel] = set()
         self._visits: dict[Flow, tuple[Kernel, CacheKey, set[int]]] = {}
 
-    def hear(self, function: Callable[..., Any], key: CacheKey, trail: Trail) -> None:
+    def record(self, function: Callable[..., Any], key: CacheKey, trail: Trail) -> None:
         self.launches[kernel := Kernel.of(function)] += 1
         if trail.flow:
             self._visits.setdefault(trail.flow, (kernel, key, set()))[2].update(trail.visited)
@@ -137,7 +137,7 @@ def _evidence(
 
     own = about(kernel.file, kernel.name, kernel.line)
     own.ran.add(kernel.line)
-    own.constants = {n: leaf.value for n, leaf in key._leaves if isinstance(leaf, ConstantKey)}
+    own.constants = key.constants
     for block in flow.blocks:
         ops = [*block.ops, *(inner for op in block.ops for r in op.regions for inner in r.walk())]
         # The front end puts its own constants and assumptions on whatever line is near.

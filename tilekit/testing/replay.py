@@ -8,29 +8,30 @@ from tilekit_reference.interpreter.memory.space import Buffer
 from tilekit_reference.interpreter.tracing import AccessRecorder
 from tilekit_reference.ir import Op
 
-from ..arrays import HOST
+from .. import launching
+from ..arrays import HOST, View
 from ..backends.cuda import staging
 from ..core import modes
-from ..core.arguments import Arguments
-from ..kernel import Launcher
+from ..core.backend import Launch
 
 Results = dict[str, np.ndarray]
 
 
+def results(copies: dict[View, View]) -> Results:
+    return {view.name: copy.on_host() for view, copy in copies.items()}
+
+
 class Replay:
-    def __init__(self, launcher: Launcher, arguments: Arguments) -> None:
-        """Arrays on a GPU are copied now, after the work that is pending on the launch's stream."""
-        self.launcher, self.arguments = launcher, arguments
-        if arguments.device >= 0:
-            copies = staging.download(arguments.views, launcher._stream)
-            self.arguments = arguments.moved(copies, HOST)
+    def __init__(self, launch: Launch) -> None:
+        """It copies the arrays now, after the work that is pending on the launch's stream."""
+        launch.arguments.require_storage()
+        self.launch = launch.moved(staging.host_copies(launch.arguments.views, launch.stream), HOST)
 
     def run(self, backend: str) -> Results:
-        views = self.arguments.views
-        copies = staging.host_copies(views)
+        copies = staging.host_copies(self.launch.arguments.views)
         with modes.changed(backend=backend):
-            self.launcher._launch(self.arguments.moved(copies, HOST))
-        return {view.name: copies[view].on_host() for view in views}
+            launching.execute(self.launch.moved(copies, HOST))
+        return results(copies)
 
     def writer(self, name: str, index: tuple[int, ...]) -> str:
         """Runs the launch again, to see which block and line wrote an element."""
@@ -56,7 +57,7 @@ class Replay:
     ) -> str:
         index = tuple(map(int, np.unravel_index(excess.argmax(), excess.shape)))
         return (
-            f"Kernel {self.arguments.key.kernel}: {np.count_nonzero(excess)} of {excess.size}"
+            f"Kernel {self.launch.arguments.key.kernel}: {np.count_nonzero(excess)} of {excess.size}"
             f" elements of `{name}` differ. The worst is element {index}: {ours[index]}"
             f" {labels[0]}, {theirs[index]} {labels[1]}; {self.writer(name, index)}"
         )

@@ -14,7 +14,7 @@ from ..core import convention
 from ..errors import GpuError
 from ..inspection import gpus
 from ..inspection.cost import Cost
-from ..launcher import resolved
+from ..launcher import describe
 from .bench import Bench
 
 _FEWEST_SAMPLES, _MOST_SAMPLES, _SECONDS = 5, 200, 0.1
@@ -56,16 +56,16 @@ class Timing:
 
 def benchmark(launcher: Any, /, *args: Any, **kwargs: Any) -> Timing:
     """Times `kernel[grid]` from a cold L2, and leaves the arguments as they are."""
-    plain, passed, by_name = resolved(launcher, args, kwargs)
-    described = plain._arguments(passed, by_name)
-    described.require_storage()
-    if not isinstance(backend := backends.resolve(described.device, plain._stream), CudaBackend):
+    untuned = describe(launcher, args, kwargs)
+    untuned.arguments.require_storage()
+    backend = backends.resolve(untuned.arguments.device, untuned.stream)
+    if not isinstance(backend, CudaBackend):
         raise GpuError(
             "These arguments would run on the reference backend, whose time is no GPU's."
             ' Pass arrays on a GPU, or benchmark under tilekit.backend("cuda").'
         )
-    plain, passed, by_name = resolved(launcher, args, kwargs, to_run=True)
-    launch = plain._request(arguments := plain._arguments(passed, by_name))
+    launch = describe(launcher, args, kwargs, to_run=True)
+    arguments = launch.arguments
     backend.check_grid(launch.grid)
     cubin = backend.cubin(launch, 0)
     bytecode = launch.family.get(cubin.key).export()

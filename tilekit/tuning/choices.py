@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..compiler import cache
 from ..support import storage
 from ..support.locks import fork_safe_lock
-from .space import Question
+from .space import TuningKey
 
 FORMAT = storage.Format("tilekit choices", 1, (".json",), rb'\s*\{.*"tilekit choices"')
 
@@ -22,52 +22,52 @@ class Choice(NamedTuple):
     """A variant's label."""
 
 
-_known: dict[Question, dict[str, Choice]] = {}
+_known: dict[TuningKey, dict[str, Choice]] = {}
 tuning = fork_safe_lock()
 """One search or measurement runs at a time, or each would disturb the other."""
 generation = [0]
-"""Grows when a choice replaces another, or a stand-in for one."""
+"""Grows with each new choice, so that whatever was derived from the old ones is dropped."""
 
 
-def remember(question: Question, choice: Choice) -> None:
-    if _known.setdefault(question, {}).get(choice.gpu) != choice:
-        _known[question][choice.gpu] = choice
+def remember(tuning_key: TuningKey, choice: Choice) -> None:
+    if _known.setdefault(tuning_key, {}).get(choice.gpu) != choice:
+        _known[tuning_key][choice.gpu] = choice
         generation[0] += 1
 
 
-def _cache_name(question: Question, source: str) -> str:
+def _cache_name(tuning_key: TuningKey, source: str) -> str:
     """A cached choice is dropped with an edit of the kernel, as cached code is."""
-    return hashlib.sha256(json.dumps([question, source]).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([tuning_key, source]).encode()).hexdigest()
 
 
-def _cached(question: Question, source: str) -> dict[str, Choice]:
-    rows = cache.read_notes(_cache_name(question, source)).get("choices", [])
+def _cached(tuning_key: TuningKey, source: str) -> dict[str, Choice]:
+    rows = cache.read_notes(_cache_name(tuning_key, source)).get("choices", [])
     return {row[0]: Choice(*row) for row in rows}
 
 
-def lookup(question: Question, source: str) -> list[Choice]:
+def lookup(tuning_key: TuningKey, source: str) -> list[Choice]:
     """One for each GPU that has one."""
-    for gpu, choice in _cached(question, source).items():
-        if gpu not in _known.get(question, ()):
-            remember(question, choice)
-    return list(_known.get(question, {}).values())
+    for gpu, choice in _cached(tuning_key, source).items():
+        if gpu not in _known.get(tuning_key, ()):
+            remember(tuning_key, choice)
+    return list(_known.get(tuning_key, {}).values())
 
 
-def keep(question: Question, source: str, choice: Choice) -> None:
-    remember(question, choice)
+def keep(tuning_key: TuningKey, source: str, choice: Choice) -> None:
+    remember(tuning_key, choice)
 
     def updated(notes: cache.Notes) -> cache.Notes:
         others = (row for row in notes.get("choices", []) if row[0] != choice.gpu)
         return {"choices": [*others, choice]}
 
-    cache.update_notes(_cache_name(question, source), updated)
+    cache.update_notes(_cache_name(tuning_key, source), updated)
 
 
-def row(question: Question, choice: Choice) -> dict[str, Any]:
+def row(tuning_key: TuningKey, choice: Choice) -> dict[str, Any]:
     return {
-        "choice": question.kernel,
-        "key": question.key,
-        "space": question.space,
+        "choice": tuning_key.kernel,
+        "key": tuning_key.key,
+        "space": tuning_key.space,
         **choice._asdict(),
     }
 
@@ -76,18 +76,18 @@ def rows(kernels: Iterable[str] | None = None) -> list[dict[str, Any]]:
     """Every choice, or those of the kernels with these names, as JSON."""
     wanted = None if kernels is None else set(kernels)
     return [
-        row(question, choice)
-        for question, by_gpu in _known.copy().items()
-        if wanted is None or question.kernel.partition(" ")[0] in wanted
+        row(tuning_key, choice)
+        for tuning_key, by_gpu in _known.copy().items()
+        if wanted is None or tuning_key.kernel.partition(" ")[0] in wanted
         for choice in by_gpu.values()
     ]
 
 
-def parse(row: dict[str, Any]) -> tuple[Question, Choice]:
+def parse(row: dict[str, Any]) -> tuple[TuningKey, Choice]:
     fields = [row[name] for name in ("choice", "key", "space", *Choice._fields)]
     if not all(isinstance(field, str) for field in fields):
         raise ValueError(f"{row} holds something other than text")
-    return Question(*fields[:3]), Choice(*fields[3:])
+    return TuningKey(*fields[:3]), Choice(*fields[3:])
 
 
 def _read(path: str | os.PathLike[str]) -> list[dict[str, Any]]:

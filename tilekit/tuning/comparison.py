@@ -112,7 +112,7 @@ def compare(
     """Returns how many of `counts` it filled, each with a number of elements that differ."""
     blocks, args = call(ours, theirs, counts, tolerance)
     with modes.changed(is_unwatched=True):
-        launcher = count_differences[blocks]._on(stream)
+        launcher = count_differences[(blocks,), stream]
         launcher.warmup(*args)  # which `frozen` allows
         launcher(*args)
     return blocks

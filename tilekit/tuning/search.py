@@ -1,4 +1,4 @@
-"""Finds the fastest configuration on a GPU: compile, drop, compare, race."""
+"""Finds the fastest configuration on a GPU: compile, drop, compare, time."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -6,56 +6,53 @@ from contextlib import ExitStack
 from functools import partial
 
 from .. import driver
-from ..arrays import ArraySpec, Stream, View, require
+from ..arrays import ArraySpec, View, require
 from ..backends.cuda.backend import CudaBackend
 from ..backends.cuda.cubins import Cubin, analyse
 from ..compiler import resources, tileiras
 from ..compiler.remarks import Remark
 from ..core import convention
 from ..core.keys import CacheKey
-from ..core.specialization import Family, Specialization
+from ..core.specialization import Specialization
 from ..errors import ArgumentError, GpuError
 from ..inspection.advice import faults, overflows_registers
 from ..inspection.report import compile_aside
-from ..launcher import Resolved
+from ..kernel import kernel_of
 from ..support import caller, parallel
 from ..support.progress import Progress
 from . import comparison
 from .bench import Bench
-from .poll import Poll
-from .space import Question, Variant
+from .calls import TunedCall
+from .consensus import Consensus
+from .space import TuningKey, Variant
 from .tolerance import Tolerance
 from .trials import Candidate, Trial, TuningReport, no_configuration_works
 
 _COMPILE_SECONDS = 60.0
-_FEWEST_VOTERS = 3
+_FEWEST_COMPARED = 3
 _ROUNDS = ((1, 1.5), (2, 1.2), (5, 1.08), (10, 1.03), (20, 1.0))
-"""Samples, and how far behind the leader a configuration may then be and stay in the race."""
+"""Samples, and how far behind the leader a configuration may then be and still be timed."""
 _ROUND_SECONDS = 0.25
 
 
 class Search:
     def __init__(
         self,
-        family: Family,
+        call: TunedCall,
         backend: CudaBackend,
-        stream: Stream | None,
         tolerance: Tolerance,
         compiled: dict[tuple[CacheKey, str], Cubin],
     ) -> None:
         """`compiled` holds unloaded code from earlier searches, and receives this one's."""
-        self.family, self.backend, self.stream = family, backend, stream
+        self.call, self.family, self.backend = call, call.space.family, backend
         self.tolerance, self.compiled = tolerance, compiled
 
     def run(
-        self,
-        question: Question,
-        variants: Sequence[Variant],
-        resolve: Callable[[Variant], Resolved],
+        self, tuning_key: TuningKey, variants: Sequence[Variant]
     ) -> tuple[Variant, TuningReport]:
         started, name = time.perf_counter(), self.family.parameters.kernel
         everyone = [Candidate(variant, Trial(variant.config)) for variant in variants]
-        self._compile(everyone, resolve)
+        self._compile(everyone)
         compiled = [candidate for candidate in everyone if candidate.trial.outcome == "timed"]
         try:
             winner = self._choose(compiled) if compiled else None
@@ -76,10 +73,10 @@ class Search:
         )
         gpu, seconds = driver.device(self.backend.device).name, time.perf_counter() - started
         return winner.variant, TuningReport(
-            name, question.key, gpu, winner.variant.config, trials, seconds
+            name, tuning_key.key, gpu, winner.variant.config, trials, seconds
         )
 
-    def _compile(self, candidates: list[Candidate], resolve: Callable[[Variant], Resolved]) -> None:
+    def _compile(self, candidates: list[Candidate]) -> None:
         architecture = self.backend.architecture
 
         def prepare(candidate: Candidate, is_last_resort: bool) -> None:
@@ -91,7 +88,7 @@ class Search:
                 if not is_last_resort and overflows_registers(
                     analyse(bytecode)[0], key, architecture
                 ):
-                    candidate.set_aside("dropped", "a tile is larger than the registers")
+                    candidate.reject("dropped", "a tile is larger than the registers")
                     return
                 cubin = compile_aside(self.family, key, architecture, bytecode)
             assert cubin.bytecode and cubin.remarks is not None
@@ -119,9 +116,9 @@ class Search:
             parallel.run(jobs, f"compiling {self.family.parameters.kernel}", "configurations")
 
         def describe(candidate: Candidate) -> None:
-            launcher, args, kwargs = resolve(candidate.variant)
-            self.backend.check_grid(launcher._grid)
-            candidate.grid, candidate.arguments = launcher._grid, launcher._arguments(args, kwargs)
+            launch = self.call.launch_with(candidate.variant)
+            self.backend.check_grid(launch.grid)
+            candidate.grid, candidate.arguments = launch.grid, launch.arguments
 
         # Arrays are described in the caller's thread, which has their context and current stream.
         for candidate in candidates:
@@ -135,38 +132,42 @@ class Search:
         written = {
             v.name for c in candidates for v in convention.outputs(c.arguments, c.cubin.written)
         }
-        with Bench(candidates[0].arguments.views, self.backend.device, self.stream) as bench:
+        with Bench(candidates[0].arguments.views, self.backend.device, self.call.stream) as bench:
             outputs = bench.protect(written, {name for c in candidates for name in c.read})
-            poll = Poll(bench, [v for v in outputs if self.tolerance.covers(v)], self.tolerance)
+            consensus = Consensus(
+                bench, [v for v in outputs if self.tolerance.covers(v)], self.tolerance
+            )
             launches = {}
 
-            def vote(candidate: Candidate) -> None:
+            def run_once(candidate: Candidate) -> None:
                 launches[candidate] = bench.pack(
                     candidate.cubin, candidate.grid, candidate.arguments
                 )
                 bench.run(launches[candidate])
 
-            # A condemned configuration runs only where too few others can check each other.
+            # One that spills runs only if there are too few others to check each other.
             for candidate in sorted(candidates, key=lambda candidate: len(candidate.faults)):
-                voters = [voter for camp in poll.camps for voter in camp]
-                if len(voters) >= _FEWEST_VOTERS and _is_worse(candidate, poll.majority()):
-                    candidate.set_aside("dropped", ", ".join(sorted(candidate.faults)))
-                elif _attempt(vote, candidate, GpuError):
-                    poll.count(candidate)
-            if not poll.camps:
+                compared = sum(map(len, consensus.groups))
+                if compared >= _FEWEST_COMPARED and _is_worse(candidate, consensus.majority()):
+                    candidate.reject("dropped", ", ".join(sorted(candidate.faults)))
+                elif _attempt(run_once, candidate, GpuError):
+                    consensus.add(candidate)
+            if not consensus.groups:
                 return None
-            agreed = poll.settle()
+            agreed = consensus.reject_minority()
             for candidate in agreed:
                 if _is_worse(candidate, agreed):
-                    candidate.set_aside("dropped", ", ".join(sorted(candidate.faults)))
-            return _race(bench, {c: launches[c] for c in agreed if c.trial.outcome == "timed"})
+                    candidate.reject("dropped", ", ".join(sorted(candidate.faults)))
+            return _find_fastest(
+                bench, {c: launches[c] for c in agreed if c.trial.outcome == "timed"}
+            )
 
 
 def _compile_comparison(view: View, tolerance: Tolerance, backend: CudaBackend) -> None:
     spec = require("ours", ArraySpec(view.shape, view.dtype, strides=view.strides))
     _, args = comparison.call(spec, spec, ArraySpec((1,), "int32"), tolerance)
-    key = comparison.count_differences[1].key(*args)
-    comparison.count_differences._family.get(key).build(backend.target, backend.compile)
+    launch = kernel_of(comparison.count_differences).describe((1, 1, 1), None, args)
+    launch.specialization.build(backend.target, backend.compile)
 
 
 def _fresh(cubin: Cubin) -> Cubin:
@@ -185,11 +186,11 @@ def _attempt(
         step(candidate)
     except errors as error:
         candidate.error = error
-        candidate.set_aside("failed", str(error))
+        candidate.reject("failed", str(error))
     return candidate.error is None
 
 
-def _race(bench: Bench, launches: dict[Candidate, Callable[[], None]]) -> Candidate:
+def _find_fastest(bench: Bench, launches: dict[Candidate, Callable[[], None]]) -> Candidate:
     def median(candidate: Candidate) -> float:
         return candidate.trial.seconds or 0.0
 

@@ -13,10 +13,10 @@ from ..arrays import View
 from ..compiler import frontend
 from ..core import identity
 from ..core.arguments import Arguments, Scalar
-from ..core.keys import ArrayKey, ConstantKey
+from ..core.keys import ArrayKey, ConstantKey, details
 from ..core.parameters import Binder, Parameters
 from ..errors import ArgumentError
-from ..kernel import TileKernel
+from ..launching import Kernel
 from .configs import Config
 
 Values = dict[str, Any]
@@ -26,8 +26,8 @@ Key = Collection[str] | Callable[[Values], Any] | None
 class Variant:
     """One configuration, with a kernel and a warm path of its own."""
 
-    def __init__(self, base: TileKernel, config: Config, tuned: Collection[str]) -> None:
-        parameters = base._family.parameters
+    def __init__(self, base: Kernel, config: Config, tuned: Collection[str]) -> None:
+        parameters = base.parameters
         defaults = {p.name: p.default for p in parameters.binder.passed if p.default is not p.empty}
         options = {name: value for name, value in config.items() if name not in parameters.names}
         if missing := [name for name in tuned if name not in config and name not in defaults]:
@@ -35,17 +35,17 @@ class Variant:
                 f"{config} leaves out {missing}, which others set. Give it a value."
             )
         self.config = config
-        self.kernel = TileKernel(base._family, TileKernel.replace_hints(base, **options)._options)
+        self.kernel = Kernel(base.family, base.options_with(**options))
         self.values = dict(config) | {name: config.get(name, defaults.get(name)) for name in tuned}
         set_here = sorted((name, self.values[name]) for name in tuned)
-        settings = (*set_here, *self.kernel._options)
+        settings = (*set_here, *self.kernel.options)
         self.label = ", ".join(f"{name}={value!r}" for name, value in settings)
-        """Reads the same in every process."""
+        """Names it in stored choices, so it is the same in every process."""
         self.spelled_out = ", ".join(f"{name}={_spelled_out(value)}" for name, value in settings)
 
 
 def _spelled_out(value: Any) -> str:
-    """Differs for any two values that differ, which their reprs need not."""
+    """Text that tells any two different values apart, which `repr` may not."""
     if isinstance(value, Enum):
         return f"{type(value).__qualname__}.{value.name}"
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -56,8 +56,8 @@ def _spelled_out(value: Any) -> str:
     return f"array at {id(value):#x}" if hasattr(value, "__dlpack__") else repr(value)
 
 
-class Question(NamedTuple):
-    """What a choice is the answer to."""
+class TuningKey(NamedTuple):
+    """Calls with equal tuning keys share one choice of configuration."""
 
     kernel: str
     key: str
@@ -68,12 +68,12 @@ class Question(NamedTuple):
 class Space:
     def __init__(
         self,
-        kernel: TileKernel,
+        kernel: Kernel,
         configs: Sequence[Config],
         key: Key,
         filter: Callable[[Values], Any] | None,
     ) -> None:
-        self.family, self.key, self.filter = kernel._family, key, filter
+        self.family, self.key, self.filter = kernel.family, key, filter
         parameters = self.family.parameters
         named = {name for config in configs for name in config}
         if unknown := named - {*parameters.binder.names, *frontend.OPTIONS}:
@@ -104,14 +104,6 @@ class Space:
             )
         return dict(zip(self.binder.names, self.binder(args, kwargs), strict=True))
 
-    def call(self, values: Values) -> tuple[tuple[Any, ...], Values]:
-        """The kernel's own arguments, from a call's values and a variant's."""
-        binder = self.family.parameters.binder
-        if binder.arity >= 0:
-            return tuple([values[name] for name in binder.names]), {}
-        by_name = {p.name: values[p.name] for p in binder.passed if p.kind is p.KEYWORD_ONLY}
-        return tuple(values[name] for name in binder.names if name not in by_name), by_name
-
     def suitable(self, values: Values) -> list[Variant]:
         if self.filter is None:
             return self.variants
@@ -126,13 +118,15 @@ class Space:
         """The caller's arguments alone."""
         return Arguments(self._untuned, (), (0, 0, 0), tuple(values.values()))
 
-    def question(self, values: Values, arguments: Arguments, variants: list[Variant]) -> Question:
+    def tuning_key(
+        self, values: Values, arguments: Arguments, variants: list[Variant]
+    ) -> TuningKey:
         if (among := tuple(variants)) not in self._digests:
             labels = "\n".join(sorted(variant.label for variant in variants))
             self._digests[among] = hashlib.sha256(labels.encode()).hexdigest()[:12]
         key = _key(arguments, () if callable(self.key) else self.key)
         key += f"; {self.key(values)!r}" if callable(self.key) else ""
-        return Question(self.name, key, self._digests[among])
+        return TuningKey(self.name, key, self._digests[among])
 
     @cached_property
     def name(self) -> str:
@@ -157,7 +151,7 @@ def bucket(size: int) -> int:
 def _key(arguments: Arguments, chosen: Collection[str] | None) -> str:
     """Every dtype, and for the chosen parameters (by default all) what else decides speed."""
     parts, values = [], iter(arguments.values)
-    for name, leaf in arguments.key._leaves:
+    for name, leaf in details(arguments.key).leaves:
         counts = chosen is None or name.partition("[")[0].partition(".")[0] in chosen
         if isinstance(leaf, ConstantKey):
             parts += [f"{name}={leaf.value!r}"] * counts

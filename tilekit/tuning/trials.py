@@ -55,7 +55,7 @@ class Candidate:
     read: set[str] = field(default_factory=set)
     error: Exception | None = None
 
-    def set_aside(self, outcome: str, reason: str) -> None:
+    def reject(self, outcome: str, reason: str) -> None:
         self.trial.outcome, self.trial.reason = outcome, reason
 
 

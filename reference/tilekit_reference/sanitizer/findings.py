@@ -106,7 +106,7 @@ class SanitizerError(TilekitError):
 class Judge(Protocol):
     def waives(self, kind: str, kernel: str, location: Location) -> bool: ...
 
-    def hear(self, finding: Finding) -> bool:
+    def report(self, finding: Finding) -> bool:
         """Whether the finding is waived. Raises to stop the launch."""
 
 
@@ -132,7 +132,7 @@ class Reporter:
             if remark := self._remarks.get(location) or (other and self._remarks.get(other)):
                 message += f". {remark}"
             place = None if block is None else launch.block(block)
-            self._verdicts[key] = self._judge.hear(
+            self._verdicts[key] = self._judge.report(
                 Finding(kind, message, launch.name, location, place, seed=launch.seed, **details)
             )
         return self._verdicts[key]

@@ -113,8 +113,8 @@ class CudaBackend(Backend):
 
         return lambda: (untraced(submit) if is_tracing() else submit)()
 
-    def pack(self, launches: Sequence[Launch], places: Mapping[View, int]) -> PackedSequence | None:
-        """For launches of device arrays that have just run. None if every launch must be seen."""
+    def pack(self, launches: Sequence[Launch], places: Mapping[View, int]) -> PackedSequence:
+        """For launches of device arrays that have just run."""
         with driver.on_device(self.device):
             return PackedSequence([(launch, self.cubin(launch, 0)) for launch in launches], places)
 

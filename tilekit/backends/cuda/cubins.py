@@ -12,7 +12,7 @@ from tilekit_reference.errors import InvalidKernelError
 
 from ... import driver
 from ...compiler import cache, frontend, installation, remarks, tileiras
-from ...core.keys import CacheKey
+from ...core.keys import CacheKey, details
 from ...core.signature import symbol
 from ...core.specialization import Specialization
 from ...errors import CompilerError
@@ -76,7 +76,7 @@ def compile(
     version = compiler.bytecode_version
     if bytecode is None or version != VERSION:
         bytecode = _export_for(compiler, specialization, architecture, with_lines)
-    level = frontend.opt_level(key._options, architecture)
+    level = frontend.opt_level(details(key).options, architecture)
     facts = {
         "kernel": key.kernel,
         "architecture": architecture,

@@ -35,7 +35,7 @@ def launch(grid, stream, args):
     {names} = args
     if {other_types}:
         return older(grid, stream, args)
-    if mode() is not default or environment(backend, cuda) != cuda:
+    if mode() is not default or hooks or environment(backend, cuda) != cuda:
         return False
     {addresses}
     packed, spans, overlaps, needs_freeze, written, _ = known[{traits}]
@@ -145,6 +145,7 @@ class Shortcuts:
             "mark_written": library.mark_written() or len,
             "environment": modes.environment,
             "freezes": freezing.blocks,
+            "hooks": modes.hooks,
             "known": {},
             "mode": modes.current.get,
             "older": self.launch,

@@ -1,4 +1,4 @@
-"""Which configurations to believe."""
+"""Finds the configurations whose results differ from those of the majority."""
 
 import numpy as np
 
@@ -9,49 +9,50 @@ from .bench import Bench
 from .tolerance import Tolerance
 from .trials import Candidate
 
-_MOST_CAMPS = 4
+_MOST_GROUPS = 4
 """Each needs a copy of the outputs. Later configurations that match none stand alone."""
 
 
-class Poll:
-    """Sorts configurations into camps by their results. The largest camp is taken to be right."""
+class Consensus:
+    """Sorts configurations into groups by their results. The largest group is taken to be right."""
 
     def __init__(self, bench: Bench, outputs: list[View], tolerance: Tolerance) -> None:
         self.bench, self.outputs, self.tolerance = bench, outputs, tolerance
-        self.camps: list[list[Candidate]] = []
+        self.groups: list[list[Candidate]] = []
         self._results: list[dict[View, View]] = []
         self._counts = np.zeros(comparison.BLOCKS, np.int32)
         host = require("counts", self._counts)
         self._device_counts = bench.copies([host])[host]
         self._differences: dict[tuple[int, int], str] = {}
 
-    def count(self, candidate: Candidate) -> None:
-        """Its results are in the outputs."""
+    def add(self, candidate: Candidate) -> None:
+        """The candidate has just run, so the outputs hold its results."""
         differences = []
-        for camp, results in zip(self.camps, self._results, strict=False):
+        for group, results in zip(self.groups, self._results, strict=False):
             if (difference := self._difference(results)) is None:
-                camp.append(candidate)
+                group.append(candidate)
                 return
             differences.append(difference)
         for other, difference in enumerate(differences):
-            self._differences[other, len(self.camps)] = difference
-        self.camps.append([candidate])
-        if len(self._results) < _MOST_CAMPS:
+            self._differences[other, len(self.groups)] = difference
+        self.groups.append([candidate])
+        if len(self._results) < _MOST_GROUPS:
             self._results.append(self.bench.copies(self.outputs))
 
     def majority(self) -> list[Candidate]:
-        """In a tie, the camp of the earliest configuration, which the CPU runs too."""
-        return max(self.camps, key=len)
+        """In a tie, the group of the earliest configuration, which the CPU runs too."""
+        return max(self.groups, key=len)
 
-    def settle(self) -> list[Candidate]:
-        right = self.camps.index(self.majority())
-        for number, camp in enumerate(self.camps):
-            for candidate in camp if number != right else ():
+    def reject_minority(self) -> list[Candidate]:
+        """Returns the majority."""
+        right = self.groups.index(self.majority())
+        for number, group in enumerate(self.groups):
+            for candidate in group if number != right else ():
                 where = self._differences[min(number, right), max(number, right)]
-                candidate.set_aside(
-                    "disagrees", f"differs from {self.camps[right][0].trial.config} {where}"
+                candidate.reject(
+                    "disagrees", f"differs from {self.groups[right][0].trial.config} {where}"
                 )
-        return self.camps[right]
+        return self.groups[right]
 
     def _difference(self, results: dict[View, View]) -> str | None:
         counts, stream = self._device_counts, Stream(self.bench.stream)
