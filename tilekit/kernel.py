@@ -11,13 +11,14 @@ import cuda.tile as ct
 
 from .arrays import Stream, is_tracing, parse_stream, untraced
 from .compiler import frontend
+from .core.backend import LARGEST_GRID
 from .core.identity import under_its_name
 from .core.keys import CacheKey, Options
 from .core.parameters import Parameters, names_in
 from .core.specialization import Family
 from .errors import ArgumentError
-from .launcher import Launcher, parse_grid
-from .launching import Kernel
+from .launcher import Launcher
+from .launching import Kernel, Launchable, parse_grid
 
 
 @overload
@@ -53,6 +54,9 @@ class TileKernel:
     def __init__(self, kernel: Kernel) -> None:
         functools.update_wrapper(self, kernel.family.function)
         self._kernel, self._family = kernel, kernel.family
+        self._launchable: Launchable = kernel
+        self._launcher_type = Launcher
+        self._latest: tuple[Any, Any] = object(), None
         self._variants: dict[Options, TileKernel] = {}
 
     @property
@@ -71,10 +75,17 @@ class TileKernel:
         )
 
     def __getitem__(self, config: Any) -> Any:
+        """Takes a grid, or a grid and a stream."""
         if is_tracing():
             return untraced(self.__getitem__)(config)
-        grid, stream = split_stream(config)
-        return Launcher(self._kernel, grid if callable(grid) else parse_grid(grid), stream)
+        if config is (latest := self._latest)[0]:
+            return latest[1]
+        for size in config if type(config) is tuple and 0 < len(config) < 4 else (config,):
+            if type(size) is not int or not 0 <= size <= LARGEST_GRID:
+                return self._launcher_type(self._launchable, *split_stream(config))
+        if config != latest[0]:
+            latest = self._latest = config, self._launcher_type(self._launchable, config)
+        return latest[1]
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         name = self._family.parameters.kernel
@@ -134,5 +145,9 @@ def split_stream(config: Any) -> tuple[Any, Stream | None]:
     if type(config) is tuple and len(config) == 2:
         grid, stream = config
         if isinstance(grid, tuple | list) or callable(grid) or not hasattr(stream, "__index__"):
-            return grid, parse_stream(stream)
-    return config, None
+            return _checked(grid), parse_stream(stream)
+    return _checked(config), None
+
+
+def _checked(grid: Any) -> Any:
+    return grid if callable(grid) else parse_grid(grid)

@@ -1,59 +1,43 @@
 """What `kernel[grid]` gives: the calls that launch, warm, bind and inspect."""
 
-import functools
-import operator
+import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from . import backends, launching
+from . import backends, launching, symbolic
 from .arrays import Stream, Watch, is_tracing, untraced
+from .backends.cuda import tracing
+from .backends.cuda.cubins import Cubin
 from .core import modes
-from .core.backend import LARGEST_GRID, Grid, Launch
+from .core.backend import Launch
 from .core.keys import CacheKey
 from .errors import ArgumentError
-from .launching import Kernel
 
 if TYPE_CHECKING:
     from .inspection import Report
 
-Resolved = tuple[Kernel, Grid, tuple[Any, ...]]
-"""A kernel, its grid, and a value for each of its parameters."""
-
-
-def parse_grid(grid: Any) -> Grid:
-    if modes.current.get().dry:  # its sizes may be symbolic
-        return 0, 0, 0
-    try:
-        sizes = [*map(operator.index, grid if isinstance(grid, tuple | list) else (grid,))]
-    except TypeError:
-        sizes = []
-    if not 1 <= len(sizes) <= 3 or min(sizes) < 0 or max(sizes) > LARGEST_GRID:
-        raise ArgumentError(
-            f"`grid` is {grid!r}. Pass an int, a tuple of one to three ints from 0 to 2^24 - 1, or"
-            " a function that returns one. A raw stream handle goes as kernel[(n,), handle]."
-        )
-    x, y, z = (*sizes, 1, 1)[:3]
-    return x, y, z
-
 
 class Launcher:
-    """A kernel with its grid, which may be a function, its stream and its launch options."""
+    """A kernel with its grid, its stream and its launch options. Call it to launch."""
 
     __slots__ = ("_grid", "_kernel", "_starts_early", "_stream")
 
     def __init__(
-        self, kernel: Any, grid: Any, stream: Stream | None, starts_early: bool = False
+        self, kernel: Any, grid: Any, stream: Stream | None = None, starts_early: bool = False
     ) -> None:
-        self._kernel, self._grid, self._stream = kernel, grid, stream
+        self._kernel = kernel
+        self._grid = grid
+        self._stream = stream
         self._starts_early = starts_early
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         if is_tracing():
             return untraced(self.__call__)(*args, **kwargs)
-        if skip := modes.current.get().dry:
-            return skip(self._kernel.family, lambda *call: describe(self, *call), args, kwargs)
-        kernel, grid, args = self._resolve(args, kwargs, to_run=True)
-        return kernel.launch(grid, self._stream, args, self._starts_early)
+        kernel = self._kernel
+        if kwargs or len(args) != kernel.arity:
+            args = kernel.binder(args, kwargs)
+        return kernel.path.call(self._grid, self._stream, self._starts_early, args)
 
     def with_options(self, *, programmatic_dependent_launch: bool = False) -> Self:
         """This launch, allowed to start before the kernel ahead of it on its stream has ended."""
@@ -77,15 +61,13 @@ class Launcher:
     def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], None]:
         """A callable that launches with these arguments, which it keeps alive, already packed."""
         if modes.current.get().dry:
-            return functools.partial(self, *args, **kwargs)
+            return partial(self, *args, **kwargs)
         launch = describe(self, args, kwargs, to_run=True)
         launch.arguments.require_storage()
         for view in launch.arguments.views:
             if view.is_copy:
                 raise view.stale_copy("`bind`")
-        general = functools.partial(_launch_again, launch, Watch(launch.arguments.views))
-        packed = 0 not in launch.grid and launching.backend_of(launch).bind(launch)
-        return packed if packed and not modes.hooks else general
+        return _bound(launch)
 
     def inspect(self, /, *args: Any, **kwargs: Any) -> "Report":
         """Compiles for the target or the GPU, and says what will make the launch slow."""
@@ -93,19 +75,33 @@ class Launcher:
 
         return inspect(describe(self, args, kwargs))
 
-    def _resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any], to_run: bool) -> Resolved:
-        parameters, grid = self._kernel.parameters, self._grid
-        if callable(grid):
-            grid = parse_grid(grid(parameters.by_name(args, kwargs)))
-        return self._kernel, grid, parameters.bind(grid, args, kwargs)
 
+def _bound(launch: Launch) -> Callable[[], None]:
+    """On a GPU it keeps the code that it has now, whatever mode it is called in."""
+    watch = Watch(launch.arguments.views)
+    code: Any = 0 not in launch.grid and launching.backend_of(launch).prepare(launch)
+    is_on_gpu = isinstance(code, Cubin) and launch.arguments.device >= 0
 
-def _launch_again(launch: Launch, watch: Watch) -> None:
-    if is_tracing():
-        return untraced(_launch_again)(launch, watch)
-    watch.check()
-    if not modes.current.get().dry:
-        launching.run(launch)
+    def general() -> tuple[None, bool]:
+        watch.check()
+        if not modes.current.get().dry:
+            launching.run(launch)
+        return None, is_on_gpu and modes.are_default()
+
+    def record() -> None:
+        watch.check()
+        symbolic.assume(False, "{}.get().dry or {}", modes.current, modes.hooks)
+        tracing.record([(launch, code)], launch.arguments.device)
+
+    path = symbolic.WarmPath(general, record)
+    if is_on_gpu:
+        path.learn()
+
+    def bound() -> None:
+        return untraced(path.call)() if is_tracing() else path.call()
+
+    weakref.finalize(bound, path.close).atexit = False
+    return bound
 
 
 def describe(
@@ -114,8 +110,9 @@ def describe(
     """The launch that a call of any `kernel[grid]` asks for. Only one that is `to_run` may tune."""
     if not isinstance(launcher, Launcher):
         raise ArgumentError(f"`launcher` is {launcher!r}. Pass kernel[grid], with the grid.")
-    kernel, grid, bound = launcher._resolve(args, kwargs, to_run)
-    return kernel.describe(grid, launcher._stream, bound, launcher._starts_early)
+    kernel = launcher._kernel
+    launch = kernel.describe(launcher._grid, launcher._stream, kernel.binder(args, kwargs), to_run)
+    return launch._replace(starts_early=launcher._starts_early)
 
 
 def kernel_name(launcher: Launcher) -> str:

@@ -1,60 +1,119 @@
-"""A launch, once its grid and its arguments are known."""
+"""The general path of a launch, and the trace of it that becomes its warm path."""
 
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from . import backends
-from .arrays import Stream, write_marks, written_addresses
-from .backends.cuda.shortcuts import MISSES, Shortcuts
+from . import backends, symbolic
+from .arrays import Stream, any_bits, mark_written
+from .backends.cuda import tracing
 from .compiler import frontend
 from .core import convention, modes
 from .core.arguments import Arguments
-from .core.backend import LARGEST_GRID_SIDE, Backend, Grid, Launch
+from .core.backend import LARGEST_GRID, Backend, Grid, Launch
 from .core.keys import Options
-from .core.specialization import Code, Family
+from .core.parameters import Binder
+from .core.specialization import Family
+from .errors import ArgumentError
+
+Passed = tuple[Any, ...]
+"""A value for each parameter that callers pass."""
 
 
-class Kernel:
-    """A function with one set of compile options. TileKernel is its public face."""
+class Launchable(ABC):
+    """What is behind a TileKernel: a kernel, or a tuner that chooses among several."""
+
+    def __init__(self, family: Family, binder: Binder) -> None:
+        self.family, self.binder, self.arity = family, binder, binder.arity
+        self.path = symbolic.WarmPath(self._launch, self._record)
+        """Its `call` launches. It takes the grid, the stream, `starts_early` and the Passed."""
+
+    @abstractmethod
+    def describe(
+        self, grid: Any, stream: Stream | None, passed: Passed, to_run: bool = False
+    ) -> Launch:
+        """`grid` may be a function. Only a launch that is `to_run` may be tuned first."""
+
+    def _launch(
+        self, grid: Any, stream: Stream | None, starts_early: bool, passed: Passed
+    ) -> tuple[None, bool]:
+        if skip := modes.current.get().dry:
+            return skip(partial(self.describe, grid, stream), passed), False
+        launch = self.describe(grid, stream, passed, to_run=True)
+        run(launch._replace(starts_early=starts_early))
+        return None, suits_warm_path(launch)
+
+    def _record(self, grid: Any, stream: Stream | None, starts_early: bool, passed: Passed) -> None:
+        require_default_modes()
+        record([self.describe(grid, stream, passed)._replace(starts_early=starts_early)])
+
+
+class Kernel(Launchable):
+    """A function with one set of compile options."""
 
     def __init__(self, family: Family, options: Options) -> None:
-        self.family, self.parameters, self.options = family, family.parameters, options
-        self._shortcuts = [Shortcuts(family.parameters), Shortcuts(family.parameters)]
-        self._variants: dict[Options, Kernel] = {}
+        super().__init__(family, family.parameters.binder)
+        self.options = options
 
     def options_with(self, **hints: Any) -> Options:
         merged = frontend.thaw_options(self.options) | hints
         return frontend.freeze_options(self.family.function, merged)
 
-    def with_hints(self, **hints: Any) -> "Kernel":
-        options = self.options_with(**hints)
-        return self._variants.get(options) or self._variants.setdefault(
-            options, Kernel(self.family, options)
-        )
-
     def describe(
-        self, grid: Grid, stream: Stream | None, args: tuple[Any, ...], starts_early: bool = False
+        self, grid: Any, stream: Stream | None, passed: Passed, to_run: bool = False
     ) -> Launch:
-        """`args` has a value for each parameter."""
-        arguments = Arguments(self.parameters, self.options, grid, args)
-        return Launch(self.family, grid, stream, arguments, starts_early, args)
+        parameters = self.family.parameters
+        grid = grid_for(grid, dict(zip(self.binder.names, passed, strict=True)))
+        args = parameters.with_grid(grid, passed)
+        arguments = Arguments(parameters, self.options, grid, args)
+        return Launch(self.family, grid, stream, arguments, False, args)
 
-    def launch_if_warm(
-        self, grid: Grid, stream: Stream | None, args: tuple[Any, ...], starts_early: bool
-    ) -> bool:
-        try:
-            is_ordinary = 0 not in grid and max(grid[1:]) <= LARGEST_GRID_SIDE
-            return is_ordinary and self._shortcuts[starts_early].launch(grid, stream, args)
-        except MISSES:
-            return False
 
-    def launch(
-        self, grid: Grid, stream: Stream | None, args: tuple[Any, ...], starts_early: bool = False
-    ) -> None:
-        if not self.launch_if_warm(grid, stream, args, starts_early):
-            launch = self.describe(grid, stream, args, starts_early)
-            if code := run(launch):
-                self._shortcuts[starts_early].learn(args, launch, code)
+def grid_for(grid: Any, values: dict[str, Any]) -> Grid:
+    """From what the kernel was indexed with, and its arguments by name."""
+    return parse_grid(
+        grid if isinstance(grid, int | tuple) or not callable(grid) else symbolic.call(grid, values)
+    )
+
+
+def parse_grid(grid: Any) -> Grid:
+    if modes.current.get().dry:  # its sizes may be torch's symbolic ones
+        return 0, 0, 0
+    try:
+        given = grid if isinstance(grid, tuple | list) else (grid,)
+        sizes = [size if size.__class__ is int else operator.index(size) for size in given]
+    except TypeError:
+        sizes = []
+    if not (1 <= len(sizes) <= 3 and symbolic.is_between(-1, any_bits(sizes), LARGEST_GRID + 1)):
+        raise ArgumentError(
+            f"`grid` is {grid!r}. Pass an int, a tuple of one to three ints from 0 to 2^24 - 1, or"
+            " a function that returns one. A raw stream handle goes as kernel[(n,), handle]."
+        )
+    x, y, z = (*sizes, 1, 1)[:3]
+    return x, y, z
+
+
+def suits_warm_path(launch: Launch) -> bool:
+    """Whether a launch that has just run is worth a trace."""
+    return launch.arguments.device >= 0 and 0 not in launch.grid and modes.are_default()
+
+
+def require_default_modes() -> None:
+    """The first guard of every trace."""
+    if not modes.are_default():
+        raise symbolic.UntraceableError("A mode, a hook or TILEKIT_BACKEND changes the launch.")
+
+
+def record(launches: Sequence[Launch]) -> int:
+    """Adds launches that have just run on one GPU to the trace. Returns their stream."""
+    pairs = []
+    for launch in launches:
+        if 0 not in launch.grid:
+            backend = backend_of(launch)
+            pairs.append((launch, launch.family.warm_code(launch.arguments.key, backend.target)))
+    return tracing.record(pairs, launches[0].arguments.device)
 
 
 def backend_of(launch: Launch) -> Backend:
@@ -63,22 +122,16 @@ def backend_of(launch: Launch) -> Backend:
     return backend
 
 
-def run(launch: Launch) -> Any:
+def run(launch: Launch) -> None:
     """Passes the launch through the hooks, and executes it."""
     submit: Any = partial(execute, launch)
     for hook in () if modes.current.get().is_unwatched or 0 in launch.grid else modes.hooks:
         submit = partial(hook, launch, submit)
-    return submit()
+    submit()
 
 
-def execute(launch: Launch) -> Code | None:
-    """Returns the code that ran, which is none for an empty grid."""
+def execute(launch: Launch) -> None:
     launch.arguments.require_storage()
-    if 0 in launch.grid:
-        return None
-    code = backend_of(launch).launch(launch)
-    for mark, written in write_marks(outputs := convention.outputs(launch.arguments, code.written)):
-        mark(written)
-    if (log := written_addresses.get()) is not None:  # also for another library's view
-        log += [view.address for view in outputs]
-    return code
+    if 0 not in launch.grid:
+        code = backend_of(launch).launch(launch)
+        mark_written(convention.outputs(launch.arguments, code.written))

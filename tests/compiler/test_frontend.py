@@ -46,7 +46,9 @@ def without_assumptions(bytecode):
 @settings(max_examples=40)
 @given(programs(early_return=True))
 def test_a_hint_adds_assumptions_and_changes_nothing_else(case):
-    kernel, arrays = kernel_from(case.source), case.arguments()[1][:-1]
+    # A program may leave `n` unused, and nothing is then assumed of it.
+    source = case.source.replace("out, n):\n", "out, n):\n    ct.assert_(n > 0)\n")
+    kernel, arrays = kernel_from(source), case.arguments()[1][:-1]
     plain, hinted = (
         without_assumptions(kernel_of(kernel).family.get(kernel[1].key(*arrays, n)).export())
         for n in (1, 16)

@@ -13,7 +13,9 @@ from moe_problems import ACTIVATIONS, DEVICES, GPT_OSS, Problem, assert_same_bit
 
 import tilekit
 from tilekit import TilekitError
-from tilekit.moe import MoeInputMode, MoeRouting, execution, repeats, routed_grouped_matmul
+from tilekit.core import modes
+from tilekit.moe import MoeInputMode, MoeRouting, routed_grouped_matmul
+from tilekit.ops.operation import Operation
 from tilekit.testing.strategies import moe_routings
 
 TOKEN_ROWS, ROUTED_ROWS = MoeInputMode
@@ -103,10 +105,10 @@ def test_no_tokens_give_zero_gradients_and_no_launch(device, mode):
 
 @pytest.fixture
 def plans(monkeypatch):
-    made, plan = [], execution.plan
-    monkeypatch.setattr(repeats, "_known", {})
-    monkeypatch.setattr(execution, "plan", lambda *args: made.append(plan(*args)) or made[-1])
-    return made
+    made, plan = [], Operation.plan
+    monkeypatch.setattr(Operation, "plan", lambda *args: made.append(plan(*args)) or made[-1])
+    with modes.changed():  # the warm path makes no plan
+        yield made
 
 
 @on_both

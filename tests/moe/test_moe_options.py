@@ -18,15 +18,15 @@ from tilekit.moe import (
     MoeInputMode,
     MoeRouting,
     expert_layer,
-    requests,
     warmup_routed_grouped_matmul,
     warmup_token_counts,
     warmup_topk_gating,
 )
-from tilekit.moe.plan import Machine, plan
-from tilekit.moe.requests import LAYER, Call, Operands
+from tilekit.moe.plans import passes
+from tilekit.moe.plans.call import LAYER, Call, Operands
 from tilekit.moe.routing import routes_of
-from tilekit.serving import operations
+from tilekit.ops import usage
+from tilekit.ops.plan import Machine
 
 on_both = pytest.mark.parametrize("device", DEVICES)
 
@@ -114,13 +114,13 @@ def test_a_training_step_at_the_i32_limit_can_be_launched(
     call = Call(LAYER, Operands(*operands), routes, True, activation)
     if excess:
         with pytest.raises(TilekitError, match="past the i32 limit"):
-            requests.forward(call, for_training=True)
+            passes.check_forward(call, for_training=True)
         return
-    backward = requests.backward(call, operands[0], kept, [True] * 6)
-    for request in (requests.forward(call, for_training=True), backward):
-        work = plan(request.operation, tokens, Machine.of("sm_90"))
-        assert len(work.specializations()) == len(work.steps)
-        for x, *sides in (step.grid for step in work.steps):
+    backward = passes.check_backward(call, operands[0], kept, [True] * 6)
+    for request in (passes.check_forward(call, for_training=True), backward):
+        work = request.operation.plan(tokens, Machine.of("sm_90"))
+        assert len(work.without_storage()) == len(work.steps)
+        for x, *sides in (launch.grid for launch in work.without_storage()):
             assert 0 < x <= LARGEST_GRID and 0 < min(sides) <= max(sides) <= LARGEST_GRID_SIDE
 
 
@@ -191,12 +191,12 @@ def test_a_layers_options_need_a_layer():
 
 
 def test_gating_and_the_backward_pass_are_stored_as_they_were_recorded(monkeypatch):
-    monkeypatch.setattr(operations, "recorded", recorded := {})
+    monkeypatch.setattr(usage, "recorded", recorded := {})
     Problem.random("cpu", 3, activation=GPT_OSS, biased=True, transposed=True).solve()
     Problem.random("cpu", mode=MoeInputMode.TOKEN_ROWS, biased=True).solve()
     warmup_topk_gating(ArraySpec((1, 37), np.float32), 3, scoring="sigmoid", backward=True)
     added = {"gating", "gating_backward", "training_layer", "layer_backward", "matmul_backward"}
     assert {operation.name for operation in recorded} >= {f"moe.{name}" for name in added}
     for operation, tokens in recorded.items():
-        row = json.loads(json.dumps(operations.encode(operation, tokens)))
-        assert operations.decode(row) == (operation, sorted(tokens, key=min))
+        row = json.loads(json.dumps(usage.encode(operation, tokens)))
+        assert usage.decode(row) == (operation, sorted(tokens, key=min))

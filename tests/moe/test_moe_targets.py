@@ -7,11 +7,15 @@ import pytest
 import tilekit
 from tilekit import ArraySpec
 from tilekit.core.modes import TARGETS
-from tilekit.moe import Activation, Fp8Weights, MoeRouting, fp8, requests, tiles, warmup_topk_gating
-from tilekit.moe.configs import FP8, scales_shape
-from tilekit.moe.plan import Machine, plan
-from tilekit.moe.requests import LAYER, TOKEN_ROWS, Call
+from tilekit.inspection import inspect
+from tilekit.moe import Activation, Fp8Weights, MoeRouting, warmup_topk_gating
+from tilekit.moe.common.configs import Tiles
+from tilekit.moe.formats.fp8_rounding import FP8, scales_shape
+from tilekit.moe.plans import passes, routing
+from tilekit.moe.plans.call import LAYER, TOKEN_ROWS, Call, Operands
 from tilekit.moe.routing import routes_of
+from tilekit.moe.tiles import hopper, untuned
+from tilekit.ops.plan import Machine
 
 FAMILIES = ["sm_80", "sm_90", "sm_100", "sm_120"]
 WITH_FP8 = [target for target in TARGETS if target not in ("sm_80", "sm_86", "sm_87", "sm_88")]
@@ -29,26 +33,26 @@ def layer(tokens, hidden=2048, inner=2048, per=None, transposed=False, biased=Fa
     x, scales = ArraySpec((tokens, hidden), "bfloat16"), ArraySpec((tokens, 2), "float32")
     height = inner * (1 + activation.get("gated", True))
     first, last = (ArraySpec((8, n), "bfloat16") if biased else None for n in (height, hidden))
-    operands = fp8.operands(x, stack(height, hidden), first, scales, stack(hidden, inner), last)
+    operands = Operands(x, stack(height, hidden), first, scales, stack(hidden, inner), last)
     routes = routes_of(MoeRouting(ArraySpec((tokens, 2), "int32"), 8))
     return Call(LAYER, operands, routes, False, Activation(**activation))
 
 
 def inspected(target, wanted, only=None):
     """The reports on the requests' launches, none of which spills or misses the tensor cores."""
-    plans = [plan(request.operation, request.tokens, Machine.of(target)) for request in wanted]
+    plans = [request.operation.plan(request.tokens, Machine.of(target)) for request in wanted]
     launches = {
-        step.launcher.key(*step.arguments(work.arrays)): (step, work)
+        launch.arguments.key: launch
         for work in plans
-        for step in work.steps[only or slice(None)]
+        for launch in work.without_storage()[only or slice(None)]
     }
 
-    def inspect(step, work):
+    def report_on(launch):
         with tilekit.backend("cuda", target=target):
-            return step.launcher.inspect(*step.arguments(work.arrays))
+            return inspect(launch)
 
     with ThreadPoolExecutor(2) as pool:
-        reports = list(pool.map(inspect, *zip(*launches.values(), strict=True)))
+        reports = list(pool.map(report_on, launches.values()))
     for report in reports:
         assert not {"spill", "no-tensor-core"} & {a.kind for a in report.advice}, report.key
     return reports
@@ -57,11 +61,11 @@ def inspected(target, wanted, only=None):
 def tiles_of(reports):
     gemms = (report.key.constants for report in reports if report.key.kernel == "grouped_gemm")
     fields = ({n[6:]: value for n, value in own.items() if n[:6] == "tiles."} for own in gemms)
-    return {tiles.Tiles(**own) for own in fields}
+    return {Tiles(**own) for own in fields}
 
 
 def forward(**options):
-    return [requests.forward(layer(tokens, **options)) for tokens in TOKENS.values()]
+    return [passes.check_forward(layer(tokens, **options)) for tokens in TOKENS.values()]
 
 
 def assert_pipelined(reports):
@@ -74,36 +78,35 @@ def assert_pipelined(reports):
 
 def test_hoppers_tiles():
     others = layer(2, inner=8192), layer(TOKENS[64], 8192, 8192)
-    reports = inspected("sm_90", [*forward(), *map(requests.forward, others)])
-    few = tiles.HOPPER_FEW_GATHERED, tiles.HOPPER_FEW_SORTED
-    tables = tiles.HOPPER_GATHERED, tiles.HOPPER_SORTED, *few
-    assert tiles_of(reports) == {own for table in tables for own in table.values()}
+    reports = inspected("sm_90", [*forward(), *map(passes.check_forward, others)])
+    conditions = "dense", "dense, gathered", "dense, few blocks", "dense, few blocks, gathered"
+    assert tiles_of(reports) == {own for when in conditions for own in hopper.GEMM[when].values()}
     assert_pipelined(reports)
 
 
 def test_hoppers_tiles_where_gathered_rows_are_scattered_again():
     call, ungated = layer(TOKENS[128]), layer(TOKENS[128], gated=False)
     matmul = call._replace(kind=TOKEN_ROWS)
-    wanted = [requests.forward(matmul), requests.forward(ungated, None, True)]
+    wanted = [passes.check_forward(matmul), passes.check_forward(ungated, None, True)]
     reports = inspected("sm_90", wanted, slice(1))
-    assert tiles_of(reports) == set(tiles.HOPPER_GATHERED_AND_SCATTERED.values())
-    reports += inspected("sm_90", [requests.forward(call, None, True)], slice(1))
+    assert tiles_of(reports) == set(hopper.GEMM["dense, gathered, scattered"].values())
+    reports += inspected("sm_90", [passes.check_forward(call, None, True)], slice(1))
     assert_pipelined(reports)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_hoppers_tiles_for_transposed_weights(interleaved):
     options = {"transposed": True, "biased": True, "interleaved": interleaved}
-    table = tiles.HOPPER_TRANSPOSED_PAIRS if interleaved else tiles.HOPPER_TRANSPOSED_HALVES
+    table = hopper.GEMM[f"dense, transposed, {'' if interleaved else 'gated, not '}interleaved"]
     assert tiles_of(inspected("sm_90", forward(**options))) >= set(table.values())
 
 
 @pytest.mark.parametrize("per", ["block", "channel"])
 def test_hoppers_fp8_tiles(per):
     reports = inspected("sm_90", forward(per=per))
-    exceptions = tiles.HOPPER_FP8_GATED if per == "block" else tiles.HOPPER_FP8_UNBLOCKED
-    second = tiles.HOPPER_FP8_SORTED | ({} if per == "block" else exceptions)
-    tables = tiles.HOPPER_FP8_GATHERED, second, exceptions
+    exceptions = hopper.GEMM["fp8 input, " + ("gated" if per == "block" else "not scaled along k")]
+    second = hopper.GEMM["fp8 input"] | ({} if per == "block" else exceptions)
+    tables = hopper.GEMM["fp8 input, gathered"], second, exceptions
     assert tiles_of(reports) == {own for table in tables for own in table.values()}
     assert_pipelined(reports)
 
@@ -111,18 +114,19 @@ def test_hoppers_fp8_tiles(per):
 @pytest.mark.parametrize("target", [target for target in TARGETS if target != "sm_90"])
 def test_the_untuned_tiles(target):
     first_gemm = None if target in FAMILIES else slice(1)
-    assert tiles_of(inspected(target, forward(), first_gemm)) == set(tiles.UNTUNED.values())
+    assert tiles_of(inspected(target, forward(), first_gemm)) == set(untuned.GEMM["dense"].values())
     if target in WITH_FP8:
         reports = inspected(target, forward(per="block"), first_gemm and slice(1, 2))
-        assert tiles_of(reports) == set(tiles.UNTUNED_FP8.values())
+        assert tiles_of(reports) == set(untuned.GEMM["fp8 input"].values())
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_tiles_for_odd_layouts(target):
-    wanted = [requests.forward(layer(tokens, 65, 33)) for tokens in (24, 512)]
+    wanted = [passes.check_forward(layer(tokens, 65, 33)) for tokens in (24, 512)]
     if target in WITH_FP8:
-        wanted.append(requests.forward(layer(512, per="block", transposed=True)))
-    due = {tiles.RAGGED, *[tiles.WIDENED] * (target in WITH_FP8)}
+        wanted.append(passes.check_forward(layer(512, per="block", transposed=True)))
+    widened = untuned.ODD_LAYOUTS["fp8 weights, not fp8 input"][128]
+    due = {untuned.RAGGED, *[widened] * (target in WITH_FP8)}
     assert tiles_of(inspected(target, wanted, slice(1))) == due
 
 
@@ -131,11 +135,11 @@ def test_decoding_gating_and_a_training_step(target):
     call = layer(3, 256, 128, transposed=True, biased=True)
     kept = ArraySpec((6, 256), "bfloat16")
     wanted = [
-        requests.forward(call, None, True),
-        requests.backward(call, call.operands.input, kept, [True] * 6),
-        requests.route(ArraySpec((500, 2), "int32"), 8),
-        requests.forward(layer(1)),
-        *[requests.forward(layer(1, per="block"))] * (target in WITH_FP8),
+        passes.check_forward(call, None, True),
+        passes.check_backward(call, call.operands.input, kept, [True] * 6),
+        routing.check(ArraySpec((500, 2), "int32"), 8),
+        passes.check_forward(layer(1)),
+        *[passes.check_forward(layer(1, per="block"))] * (target in WITH_FP8),
     ]
     kernels = {report.key.kernel for report in inspected(target, wanted)}
     assert {"weight_gradient", "project_and_activate", "project_and_sum"} <= kernels

@@ -22,14 +22,14 @@ from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 import tilekit
 from tilekit.moe import (
     Activation,
-    checks,
     execution,
     explain_experts,
     register_transformers,
     repeats,
     transformers_paths,
 )
-from tilekit.moe.transformers_activations import recognise
+from tilekit.moe.common import checks
+from tilekit.moe.integrations.transformers.activations import recognise
 
 on_both = pytest.mark.parametrize("device", DEVICES)
 HIDDEN, INNER, EXPERTS, TOP_K = 32, 24, 4, 2

@@ -8,9 +8,11 @@ import tilekit
 from moe_oracle import normal
 from tilekit import TilekitError
 from tilekit.cli import main
-from tilekit.moe import MoeInputMode, MoeRouting, routed_grouped_matmul, tuned
-from tilekit.moe.configs import Tiles
+from tilekit.moe import MoeInputMode, MoeRouting, routed_grouped_matmul
+from tilekit.moe.common.configs import Tiles
 from tilekit.moe.kernels.gemm import grouped_gemm
+from tilekit.moe.tiles import stored
+from tilekit.ops.plan import Machine
 
 KEY = "40 x 72, every blocks of 16, gathered, scattered"
 SIZES = "--experts", "4", "--top-k", "2", "--hidden", "128", "--inner", "128"
@@ -40,15 +42,15 @@ def columns_used(target="sm_90"):
 def test_a_choice_serves_its_architecture_from_the_cache_or_a_file(tmp_path):
     assert columns_used() == 64
     tilekit.jit_cache.enable(tmp_path / "cache")
-    tuned.keep(KEY, Tiles(32, 32, 1), "some GPU", "sm_120")
+    stored.keep(KEY, Tiles(32, 32, 1), "some GPU", "sm_120")
     assert (columns_used("sm_120"), columns_used()) == (32, 64)
     tilekit.save_choices(tmp_path / "choices.json")
     for bring_back in (
         lambda: tilekit.jit_cache.enable(tmp_path / "cache"),
         lambda: tilekit.load_choices(tmp_path / "choices.json"),
     ):
-        tilekit.jit_cache.disable(), tuned.choices._known.clear()
-        tuned.choices.generation[0] += 1
+        tilekit.jit_cache.disable(), stored.choices._known.clear()
+        stored.choices.generation[0] += 1
         assert columns_used("sm_120") == 64
         bring_back()
         assert columns_used("sm_120") == 32
@@ -56,16 +58,16 @@ def test_a_choice_serves_its_architecture_from_the_cache_or_a_file(tmp_path):
 
 def test_a_gpu_prefers_its_own_choice():
     for gpu, columns in (("a", 16), ("b", 32)):
-        tuned.keep(KEY, Tiles(columns, 32, 1), gpu, "sm_120")
-    tables = (dict(tuned.table(tuned.known(), "sm_120", gpu)) for gpu in "abc")
-    assert [table[KEY].columns for table in tables] == [16, 32, 32]
+        stored.keep(KEY, Tiles(columns, 32, 1), gpu, "sm_120")
+    tables = (dict(Machine.of("sm_120", None, gpu, stored.known()).tuned) for gpu in "abc")
+    assert [json.loads(table[KEY])["columns"] for table in tables] == [16, 32, 32]
 
 
 @pytest.mark.parametrize(
     "damage", [{"colours": 32}, {"group": 0}, {"columns": 48}, {"depth": 32.0}, {"swap": "no"}]
 )
 def test_damaged_tiles_are_named(tmp_path, damage):
-    tuned.keep(KEY, Tiles(32, 32, 1), "some GPU", "sm_90")
+    stored.keep(KEY, Tiles(32, 32, 1), "some GPU", "sm_90")
     tilekit.save_choices(path := tmp_path / "choices.json")
     (entry,) = (document := json.loads(path.read_text()))["entries"]
     entry["config"] = json.dumps(json.loads(entry["config"]) | damage)
@@ -76,7 +78,7 @@ def test_damaged_tiles_are_named(tmp_path, damage):
 
 
 def test_training_does_not_take_tiles_that_were_timed_for_inference():
-    tuned.keep("64 x 64, every blocks of 32, gated, gathered", Tiles(32, 32, 1), "a GPU", "sm_90")
+    stored.keep("64 x 64, every blocks of 32, gated, gathered", Tiles(32, 32, 1), "a GPU", "sm_90")
     stacks = {"expert_weights": (4, 64, 64), "down_weights": (4, 64, 32)}
     specs = {name: tilekit.ArraySpec(shape, "bfloat16") for name, shape in stacks.items()}
     with tilekit.backend("reference"):
@@ -96,8 +98,8 @@ def test_training_does_not_take_tiles_that_were_timed_for_inference():
 
 def test_a_bundle_holds_the_tiles_of_its_manifest(python):
     make = f"""
-        from tilekit.moe import configs, tuned
-        tuned.keep({KEY!r}, configs.Tiles(32, 32, 1), "some GPU", "sm_90")
+        from tilekit.moe.tiles import stored
+        stored.keep({KEY!r}, stored.Tiles(32, 32, 1), "some GPU", "sm_90")
         call(), tilekit.save_manifest("m.json")
     """
     serve = """

@@ -22,7 +22,7 @@ from hardware.record import RECORDING
 from tilekit import ArraySpec, TilekitError, tile_kernel
 from tilekit.compiler import tileiras
 from tilekit.kernel import kernel_of
-from tilekit.moe.kernels import chaining
+from tilekit.moe.common import chaining
 from tilekit_reference import VERSION
 from tilekit_reference.interpreter.ops import GROUPED, PURE
 from tilekit_reference.interpreter.program import Program

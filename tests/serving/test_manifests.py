@@ -44,7 +44,7 @@ def test_a_manifest_holds_every_kind_of_key(tmp_path):
         (None, "Cannot read"),
         ("{", "no intact tilekit manifest"),
         ("[]", "no intact tilekit manifest"),
-        ('{"format": "tilekit manifest", "version": 3}', "version 3.*Upgrade"),
+        ('{"format": "tilekit manifest", "version": 4}', "version 4.*Upgrade"),
     ],
 )
 def test_bad_manifests(tmp_path, text, message):

@@ -91,7 +91,7 @@ def test_a_frozen_launch_searches_for_a_more_general_key_once(monkeypatch):
     with tilekit.frozen():
         add[2](a, b, out)
         monkeypatch.delattr(tilekit.CacheKey, "diff")
-        monkeypatch.delattr(tilekit.CacheKey, "_admits")
+        monkeypatch.delattr(tilekit.core.specialization, "admits")
         add[2](b, a, out := np.zeros_like(a))
     assert (out == a + b).all()
 

@@ -13,6 +13,7 @@ from tilekit import ArraySpec, Config, SanitizerError, TilekitError, autotune, t
 from tilekit.testing import assert_configs_agree, assert_order_independent
 from tilekit.tuning import choices
 from tilekit.tuning.autotuner import tuner_of
+from tilekit.tuning.calls import TunedCall
 from tunable import bump_body, grid, new_bump
 
 
@@ -75,8 +76,8 @@ def test_mistakes_are_named(mistake, message):
 
 def tuning_key(kernel, x, step=1):
     space = tuner_of(kernel).space
-    values = space.values((x, step), {})
-    return space.tuning_key(values, space.describe(values), space.suitable(values))
+    call = TunedCall(space, space.binder((x, step), {}), 1, None)
+    return space.tuning_key(call.values, call.arguments, call.suitable())
 
 
 def test_sizes_share_a_tuning_key_between_powers_of_two():

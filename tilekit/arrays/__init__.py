@@ -1,13 +1,26 @@
 """Arrays and streams of every library. Only the adapters here know one library from another."""
 
-from .holding import Watch, write_marks, written_addresses
+from .holding import Watch, mark_written, written_addresses
 from .libraries import describe, require
 from .spec import ArraySpec
 from .streams import parse_stream
 from .torch_state import is_tracing, untraced
-from .view import HOST, NOWHERE, Library, Stream, View, contiguous, overlapping, place_name
+from .view import (
+    ALIGNMENT,
+    HOST,
+    NOWHERE,
+    Library,
+    Stream,
+    View,
+    aliases,
+    any_bits,
+    contiguous,
+    overlapping,
+    place_name,
+)
 
 __all__ = [
+    "ALIGNMENT",
     "HOST",
     "NOWHERE",
     "ArraySpec",
@@ -15,14 +28,16 @@ __all__ = [
     "Stream",
     "View",
     "Watch",
+    "aliases",
+    "any_bits",
     "contiguous",
     "describe",
     "is_tracing",
+    "mark_written",
     "overlapping",
     "parse_stream",
     "place_name",
     "require",
     "untraced",
-    "write_marks",
     "written_addresses",
 ]  # fmt: skip

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import driver
+from .. import driver, symbolic
 from ..errors import ArgumentError
 from . import dtypes, numba_arrays
 from .view import Library, Stream, View, contiguous, element_strides
@@ -26,11 +26,18 @@ class CudaInterface(Library):
         shape, (address, read_only) = tuple(interface["shape"]), interface["data"]
         byte_strides = interface.get("strides")
         strides = element_strides(name, byte_strides, dtype) if byte_strides else contiguous(shape)
-        device = driver.device_of(address) if address else driver.current_device()
-        place = address or 0, shape, strides, dtype, device
+        place = address or 0, shape, strides, dtype, self.device_of(array, address)
         return View(name, self, array, array, *place, not read_only, interface.get("stream"))
 
+    def device_of(self, array: Any, address: int) -> int:
+        return symbolic.concrete(_device_of(address))
+
     def allocate(
-        self, model: View, shape: tuple[int, ...], dtype: str, stream: Stream | None
+        self, like: Any, device: int, shape: tuple[int, ...], dtype: str, stream: Stream | None
     ) -> Any:
-        return numba_arrays.empty(shape, dtype, getattr(model.array, "stream", None) or 0)
+        return numba_arrays.empty(shape, dtype, getattr(like, "stream", None) or 0)
+
+
+@symbolic.opaque
+def _device_of(address: int) -> int:
+    return driver.device_of(address) if address else driver.current_device()

@@ -6,22 +6,29 @@ from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
+from .. import symbolic
 from . import dtypes
 from .cuda_interface import CudaInterface
-from .view import Stream, View
+from .view import Stream
 
 
 class CuPy(CudaInterface):
     def owns(self, array: Any) -> bool:
         return isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
+    def device_of(self, array: Any, address: int) -> int:
+        return symbolic.concrete(array.data.device_id)
+
+    def address_of(self, array: Any) -> int:
+        return array.data.ptr
+
     def current_stream(self) -> Callable[[int], int]:
         return _current_stream
 
     def allocate(
-        self, model: View, shape: tuple[int, ...], dtype: str, stream: Stream | None
+        self, like: Any, device: int, shape: tuple[int, ...], dtype: str, stream: Stream | None
     ) -> Any:
-        with model.array.device, _made_current(stream, model.device):
+        with like.device, _made_current(stream, device):
             return sys.modules["cupy"].empty(shape, dtypes.numpy_dtype(dtype))
 
 

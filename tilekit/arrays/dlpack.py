@@ -3,7 +3,7 @@
 import ctypes
 from typing import Any
 
-from .. import driver
+from .. import driver, symbolic
 from ..errors import ArgumentError
 from . import dtypes, numba_arrays
 from .numpy_arrays import NUMPY
@@ -48,12 +48,13 @@ class DLPack(Library):
         return hasattr(array, "__dlpack__")
 
     def allocate(
-        self, model: View, shape: tuple[int, ...], dtype: str, stream: Stream | None
+        self, like: Any, device: int, shape: tuple[int, ...], dtype: str, stream: Stream | None
     ) -> Any:
-        if model.device == HOST:
-            return NUMPY.allocate(model, shape, dtype, stream)
+        if device == HOST:
+            return NUMPY.allocate(like, device, shape, dtype, stream)
         return numba_arrays.empty(shape, dtype, 0)
 
+    @symbolic.opaque
     def describe(self, name: str, array: Any) -> View:
         try:
             view = self._export(name, array, stream := _UNORDERED)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import symbolic
 from ..errors import ArgumentError
 
 ITEMSIZES = {
@@ -18,6 +19,7 @@ ITEMSIZES = {
 
 def name_of(dtype: Any) -> str | None:
     """The name of any library's dtype, or None if no array can have it."""
+    dtype = symbolic.concrete(dtype)
     if isinstance(dtype, np.dtype):
         return _name_of_numpy(dtype)
     if name := _known(re.sub(r"^\w+\.", "", str(dtype))):  # it may begin with its module

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from .. import driver
+from .. import driver, symbolic
 from ..errors import ArgumentError
 from .dlpack import DLPack
 from .view import View
@@ -15,6 +15,7 @@ class Jax(DLPack):
     def owns(self, array: Any) -> bool:
         return isinstance(array, getattr(sys.modules.get("jax"), "Array", ()))
 
+    @symbolic.opaque
     def describe(self, name: str, array: Any) -> View:
         if isinstance(array, sys.modules["jax"].core.Tracer):
             raise ArgumentError(

@@ -12,7 +12,7 @@ from .mapped_arrays import Mapped
 from .numpy_arrays import NUMPY
 from .spec import Specs
 from .torch_tensors import Torch
-from .view import View, contiguous, needs_copy
+from .view import ALIGNMENT, View, any_bits, contiguous, needs_copy
 
 LIBRARIES = (Mapped(), NUMPY, Torch(), Specs(), CuPy(), Jax(), CudaInterface(), DLPack())
 """The first that owns an array describes it."""
@@ -39,12 +39,12 @@ def require(name: str, array: Any) -> View:
 
 def _normalized(view: View) -> View:
     if 0 in view.shape:  # libraries disagree about what an empty array's address and strides are
-        view.address, view.strides = 0, contiguous(view.shape)
-    if view.strides and min(view.strides) < 0:
+        return replace(view, address=0, strides=contiguous(view.shape))
+    if any_bits(view.strides) < 0:
         pairs = list(zip(view.shape, view.strides, strict=True))
         if any(stride < 0 and extent > 1 for extent, stride in pairs):
             raise needs_copy(view.name, f"has negative strides {view.strides}")
-        view.strides = tuple(abs(stride) for _, stride in pairs)
-    if view.address % view.itemsize:
+        view = replace(view, strides=tuple(abs(stride) for _, stride in pairs))
+    if view.address % ALIGNMENT and view.address % view.itemsize:
         raise needs_copy(view.name, f"is not aligned to its {view.itemsize}-byte elements")
     return view

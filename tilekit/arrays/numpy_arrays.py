@@ -20,7 +20,7 @@ class NumPy(Library):
         return View(name, self, array, plain, address, *layout, dtype, HOST, not read_only)
 
     def allocate(
-        self, model: View, shape: tuple[int, ...], dtype: str, stream: Stream | None
+        self, like: Any, device: int, shape: tuple[int, ...], dtype: str, stream: Stream | None
     ) -> Any:
         return np.empty(shape, dtypes.numpy_dtype(dtype))
 

@@ -5,7 +5,7 @@ it would walk all of it, and crash if another thread imported meanwhile.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from .spec import ArraySpec
@@ -38,7 +38,7 @@ def is_tensor(value: Any) -> bool:
     return _has_torch() and isinstance(value, torch.Tensor)
 
 
-def is_recorded(values: Sequence[Any]) -> bool:
+def is_recorded(values: Iterable[Any]) -> bool:
     """Whether autograd must see a call with these arguments, in either of its modes."""
     if not _has_torch():
         return False

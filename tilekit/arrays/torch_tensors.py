@@ -2,102 +2,99 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
-from .. import driver
+from .. import driver, symbolic
 from ..errors import ArgumentError
 from . import dtypes
-from .holding import written_addresses
 from .torch_state import is_tensor
-from .view import HOST, Library, Probes, Stream, View, contiguous
+from .view import HOST, Library, Stream, View
 
 _GENERIC_STREAM = ("stream_id", "device_index", "device_type")
 
 
 class Torch(Library):
-    probes = Probes(
-        "{0}.data_ptr()",
-        ("{0}.dtype", "{0}.shape", "{0}.stride()", "{0}.get_device()", "{0}.is_neg()"),
-        lowest_address=1 << 40,  # a tensor whose storage is gone gives its offset
-    )
-
     def owns(self, array: Any) -> bool:
         return is_tensor(array)
 
     def describe(self, name: str, array: Any) -> View:
-        dtype, torch = dtypes.require(name, array.dtype), sys.modules["torch"]
-        if array.layout != torch.strided or array.is_nested or not (array.is_cpu or array.is_cuda):
-            kind = "nested" if array.is_nested else array.layout
-            raise ArgumentError(
-                f"Argument `{name}` is a {kind} tensor on {array.device} without plain storage."
-                " Pass a dense CPU or CUDA tensor."
-            )
+        dtype = dtypes.require(name, array.dtype)
         if array.is_neg():
             raise ArgumentError(
                 f"Argument `{name}` has a lazy negation, so its memory does not hold its values."
                 f" Pass {name}.resolve_neg()."
             )
         try:
-            storage = array.untyped_storage()
-            if storage.device.type == "meta":  # a fake tensor
+            # A subclass may be fake, and then warns when it is asked for its address.
+            is_plain = array.__class__ in (self._torch.Tensor, self._torch.nn.Parameter)
+            # A trace need not ask this, since it guards on the number of its GPU.
+            storage, is_cpu = array.untyped_storage(), symbolic.example_of(array).is_cpu
+            if not (is_cpu or array.is_cuda) or (not is_plain and storage.device.type == "meta"):
                 raise _no_storage(name, array)
-            address, base, size = array.data_ptr(), storage.data_ptr(), storage.nbytes()
+            address, base, layout = array.data_ptr(), storage.data_ptr(), array.shape
+            device = HOST if is_cpu else symbolic.concrete(array.get_device())
+            view = View(
+                name, self, array, storage, address, tuple(layout), array.stride(), dtype, device
+            )
         except RuntimeError:
             raise _no_storage(name, array) from None
-        device, shape = HOST if array.is_cpu else array.get_device(), tuple(array.shape)
-        view = View(name, self, array, storage, address, shape, array.stride(), dtype, device)
-        if (span := view.span) and not 0 < base <= address <= base + size - span:
+        if 0 not in layout and not (base and address + view.span <= base + storage.nbytes()):
             raise _no_storage(name, array)
         return view
+
+    @cached_property
+    def _torch(self) -> Any:
+        return sys.modules["torch"]
 
     def stream_handle(self, stream: Any) -> int | None:
         if not _is_stream(stream) or stream.device.type != "cuda":
             return None
         fields = {name: getattr(stream, name) for name in _GENERIC_STREAM}
-        return sys.modules["torch"].cuda.Stream(**fields).cuda_stream
+        return self._torch.cuda.Stream(**fields).cuda_stream
 
     def manages_capture(self, stream: Stream | None) -> bool:
         if stream is None or _is_stream(stream.owner):
             return True
-        return stream.handle == sys.modules["torch"].cuda.current_stream().cuda_stream
+        return stream.handle == self._torch.cuda.current_stream().cuda_stream
 
     def base_address(self, view: View) -> Callable[[], int]:
         return view.owner.data_ptr
 
     def mark_written(self) -> Callable[[Sequence[Any]], None]:
         """Autograd then refuses a backward pass that needs the old values."""
-        increment, current_log = sys.modules["torch"]._C._increment_version, written_addresses.get
-
-        def mark(tensors: Sequence[Any]) -> None:
-            increment(tensors)
-            if (log := current_log()) is not None:
-                log += [tensor.data_ptr() for tensor in tensors]
-
-        return mark
+        return self._torch._C._increment_version
 
     def current_stream(self) -> Callable[[int], int]:
-        return sys.modules["torch"]._C._cuda_getCurrentRawStream
+        return self._torch._C._cuda_getCurrentRawStream
 
     def allocate(
-        self, model: View, shape: tuple[int, ...], dtype: str, stream: Stream | None
+        self, like: Any, device: int, shape: tuple[int, ...], dtype: str, stream: Stream | None
     ) -> Any:
-        torch, device = sys.modules["torch"], model.device
-        own_dtype = getattr(torch, dtype.removesuffix("_"))
+        torch, own_dtype = self._torch, getattr(self._torch, "bool" if dtype == "bool_" else dtype)
         if stream is None or device == HOST or stream.handle == self.current_stream()(device):
-            return model.array.new_empty(shape, dtype=own_dtype)
+            return like.new_empty(shape, dtype=own_dtype)
         # The allocator reuses memory in the order of the stream that it was taken on.
-        if stream.handle > driver.LEGACY_STREAM:
-            own_stream = torch.cuda.ExternalStream(stream.handle, device)
-        else:
-            own_stream = torch.cuda.default_stream(device)
-        with torch.cuda.stream(own_stream):
-            return model.array.new_empty(shape, dtype=own_dtype)
+        with torch.cuda.stream(torch_stream(stream, device)):
+            return like.new_empty(shape, dtype=own_dtype)
 
-    def reshape(self, view: View, shape: tuple[int, ...]) -> Any:
-        return view.array.as_strided(shape, contiguous(shape))
+    def address_of(self, array: Any) -> int:
+        return array.data_ptr()
+
+
+def torch_stream(stream: Stream, device: int) -> Any:
+    cuda = sys.modules["torch"].cuda
+    is_default = stream.handle <= driver.LEGACY_STREAM
+    return cuda.default_stream(device) if is_default else cuda.ExternalStream(stream.handle, device)
 
 
 def _no_storage(name: str, tensor: Any) -> ArgumentError:
+    is_dense = tensor.layout == sys.modules["torch"].strided and not tensor.is_nested
+    if not (is_dense and (tensor.is_cpu or tensor.is_cuda)):
+        return ArgumentError(
+            f"Argument `{name}` is a {'nested' if tensor.is_nested else tensor.layout} tensor on"
+            f" {tensor.device} without plain storage. Pass a dense CPU or CUDA tensor."
+        )
     return ArgumentError(
         f"Argument `{name}` is a {type(tensor).__name__} with no memory for its elements: it is a"
         " wrapper, or fake, or transformed, or its storage was freed. Pass the plain tensor, such"

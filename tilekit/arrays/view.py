@@ -1,19 +1,25 @@
 """One description for every kind of array, and what its library must be able to answer."""
 
+import functools
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import combinations
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import symbolic
 from ..errors import ArgumentError
 from . import dtypes
 
+ALIGNMENT = 16
+"""Addresses and strides are tested for this many bytes; lengths and scalars for this many."""
 HOST = -1
 NOWHERE = -2
 """The device of an ArraySpec."""
+_MOST_COMPARED_IN_PAIRS = 8
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +42,8 @@ class View:
     is_copy: bool = False
     """The library exported a copy, which later changes of the array do not reach."""
     is_on_host_too: bool = False
+    is_own: bool = False
+    """tilekit allocated it, so it is aligned and overlaps no other array."""
 
     @property
     def itemsize(self) -> int:
@@ -46,13 +54,17 @@ class View:
         """Bytes from the start of the first element to the end of the last."""
         if 0 in self.shape:
             return 0
-        last = sum(map(operator.mul, self.shape, self.strides)) - sum(self.strides)
-        return (last + 1) * self.itemsize
+        axes = zip(self.shape, self.strides, strict=True)
+        return (sum([(extent - 1) * stride for extent, stride in axes]) + 1) * self.itemsize
+
+    @property
+    def is_aligned(self) -> bool:
+        return self.is_own or not self.address % ALIGNMENT
 
     @property
     def is_contiguous(self) -> bool:
         axes = zip(self.shape, self.strides, contiguous(self.shape), strict=True)
-        return all(extent == 1 or stride == due for extent, stride, due in axes)
+        return all(stride == due or extent == 1 for extent, stride, due in axes)
 
     def stale_copy(self, holder: str) -> ArgumentError:
         return ArgumentError(
@@ -85,20 +97,12 @@ class Stream(NamedTuple):
     """Some libraries destroy a stream with its last reference."""
 
 
-class Probes(NamedTuple):
-    """Source text, about an array written `{0}`, by which the warm path knows it again."""
-
-    address: str
-    traits: tuple[str, ...]
-    """Everything else that its View depends on."""
-    lowest_address: int
-    """An address below this is suspect, and leaves the check to `describe`."""
-
-
 class Library:
-    """The adapter for one array library. The defaults suit a library with no streams."""
+    """The adapter for one array library. The defaults suit a library with no streams.
 
-    probes: Probes | None = None
+    The warm path is a trace of `owns` and `describe`, so all that they read costs every launch.
+    """
+
     read_only = "is read-only"
     """How an error says that an array cannot be written."""
     has_hooks = False
@@ -137,22 +141,26 @@ class Library:
         return None
 
     def allocate(
-        self, model: View, shape: tuple[int, ...], dtype: str, stream: Stream | None
+        self, like: Any, device: int, shape: tuple[int, ...], dtype: str, stream: Stream | None
     ) -> Any:
-        """A contiguous array on the model's device, for use on `stream` or the current one."""
+        """A contiguous array on the device of `like`, for use on `stream` or the current one."""
         raise NotImplementedError
 
-    def reshape(self, view: View, shape: tuple[int, ...]) -> Any:
-        """A contiguous array under another shape, as a kernel argument."""
-        return replace(view, shape=shape, strides=contiguous(shape))
+    def address_of(self, array: Any) -> int:
+        """That of an array that `allocate` gave."""
+        return self.describe("", array).address
 
 
 def contiguous(shape: Sequence[int]) -> tuple[int, ...]:
-    strides, stride = [], 1
-    for extent in reversed(shape):
-        strides.append(stride)
-        stride *= max(extent, 1)
+    strides = [1] if shape else []
+    for extent in shape[:0:-1]:
+        strides.append(strides[-1] * (extent or 1))
     return tuple(reversed(strides))
+
+
+def any_bits(numbers: Iterable[int]) -> int:
+    """Their bitwise or. One test of it says if all are aligned, small, or not negative."""
+    return functools.reduce(operator.or_, numbers, 0)
 
 
 def place_name(device: int) -> str:
@@ -169,21 +177,47 @@ def needs_copy(name: str, cause: str) -> ArgumentError:
 def element_strides(name: str, byte_strides: Sequence[int], dtype: str) -> tuple[int, ...]:
     itemsize = dtypes.ITEMSIZES[dtype]
     strides = tuple([stride // itemsize for stride in byte_strides])
-    if sum(strides) * itemsize != sum(byte_strides):
+    if any_bits(byte_strides) % itemsize:
         raise needs_copy(name, f"has byte strides {byte_strides} that split its elements")
     return strides
 
 
 def overlapping(views: Sequence[View]) -> list[list[View]]:
-    """The views that have storage, in groups whose address ranges chain together."""
-    groups: list[list[View]] = []
+    """The views that have storage, by address, in groups whose ranges chain together."""
+    stored = [view for view in views if view.device != NOWHERE and view.span]
+    chains = _chains([view.address for view in stored], [view.span for view in stored])
+    return [[stored[index] for index in chain] for chain in chains]
+
+
+def aliases(views: Sequence[View]) -> list[list[View]]:
+    """Those groups of `overlapping` that have several views, in no order.
+
+    A trace of this does not depend on the order of the addresses.
+    """
+    stored = [view for view in views if view.device != NOWHERE and not view.is_own and view.span]
+    starts, spans = [view.address for view in stored], [view.span for view in stored]
+    if len(stored) > _MOST_COMPARED_IN_PAIRS:
+        return [[stored[i] for i in chain] for chain in symbolic.concrete(_links(starts, spans))]
+    groups = {view: [view] for view in stored}
+    for (a, a_start, a_span), (b, b_start, b_span) in combinations(
+        zip(stored, starts, spans, strict=True), 2
+    ):
+        if symbolic.is_between(-b_span, b_start - a_start, a_span):
+            groups |= dict.fromkeys(joined := [*{*groups[a], *groups[b]}], joined)
+    return [group for view, group in groups.items() if len(group) > 1 and view is group[0]]
+
+
+def _chains(starts: list[int], spans: list[int]) -> list[list[int]]:
+    chains: list[list[int]] = []
     end = 0
-    for view in sorted(views, key=operator.attrgetter("address")):
-        if view.device == NOWHERE or not (span := view.span):
-            continue
-        if groups and view.address < end:
-            groups[-1].append(view)
-        else:
-            groups.append([view])
-        end = max(end, view.address + span)
-    return groups
+    for index in sorted(range(len(starts)), key=starts.__getitem__):
+        if not chains or starts[index] >= end:
+            chains.append([])
+        chains[-1].append(index)
+        end = max(end, starts[index] + spans[index])
+    return chains
+
+
+@symbolic.opaque
+def _links(starts: list[int], spans: list[int]) -> list[list[int]]:
+    return sorted(sorted(chain) for chain in _chains(starts, spans) if len(chain) > 1)

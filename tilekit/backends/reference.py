@@ -44,7 +44,7 @@ class ReferenceBackend(Backend):
         return _Code(specialization.key, specialization.export(VERSION, self.target.architecture))
 
     def launch(self, launch: Launch) -> _Code:
-        arguments, code = launch.arguments, self._code(launch)
+        arguments, code = launch.arguments, self.prepare(launch)
         outputs = convention.outputs(arguments, code.written)
         if arguments.device < 0:
             _run(code, launch, arguments)
@@ -53,10 +53,7 @@ class ReferenceBackend(Backend):
                 _run(code, launch, arguments.moved(copies, HOST))
         return code
 
-    def bind(self, launch: Launch) -> None:
-        self._code(launch)
-
-    def _code(self, launch: Launch) -> _Code:
+    def prepare(self, launch: Launch) -> _Code:
         return launch.family.code_for(launch.arguments.key, self.target, self.compile)
 
 

@@ -3,15 +3,20 @@
 import argparse
 import os
 from pathlib import Path
+from typing import Any
 
 from ..arrays import ArraySpec
 from ..backends.cuda.status import gpu_status
 from ..compiler import cache
 from ..errors import ArgumentError, GpuError
-from ..moe import Activation, Fp8Weights, MoeRouting, checks, fp8, requests, tuned, tuning
-from ..moe.configs import FP8, GRANULARITIES, scales_shape
-from ..moe.plan import Machine, MoeOperation, plan
+from ..moe import Activation, Fp8Weights, MoeRouting
+from ..moe.common import checks
+from ..moe.formats.fp8_rounding import FP8, GRANULARITIES, scales_shape
+from ..moe.plans import passes, tuning
+from ..moe.plans.call import LAYER, Call, Operands
 from ..moe.routing import routes_of
+from ..moe.tiles import stored
+from ..ops.plan import Machine
 from ..testing.checked_run import check_output
 from ..tuning import choices
 
@@ -37,7 +42,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     operation = _layer(options)
-    if not plan(operation, options.max_tokens, Machine.of(None)).gemms:
+    if not operation.plan(options.max_tokens, Machine.of(None)).gemms:
         raise ArgumentError(
             f"--max-tokens is {options.max_tokens}. At these sizes so few tokens take the decoding"
             " kernels, which have no tiles to tune. Pass more tokens, or use the layer untuned."
@@ -59,14 +64,14 @@ def run(options: argparse.Namespace) -> int:
             flush=True,
         )
         if options.output:
-            choices.add_to_file(options.output, choices.rows([tuned.NAME]))
+            choices.add_to_file(options.output, choices.rows([stored.NAME]))
     print(f"The layer uses these tiles after tilekit.jit_cache.enable({str(directory)!r})")
     if options.output:
         print(f"or tilekit.load_choices({str(options.output)!r})")
     return 0
 
 
-def _layer(options: argparse.Namespace) -> MoeOperation:
+def _layer(options: argparse.Namespace) -> Any:
     experts = checks.count("--experts", options.experts, checks.MOST_EXPERTS)
     top_k, hidden, inner, tokens = (
         checks.count(f"--{name}", getattr(options, name.replace("-", "_")), checks.I32_MAX)
@@ -84,7 +89,5 @@ def _layer(options: argparse.Namespace) -> MoeOperation:
     x, scales = ArraySpec((tokens, hidden), options.dtype), ArraySpec((tokens, top_k), "float32")
     gate_up, down = stack(inner * (1 + activation.gated), hidden), stack(hidden, inner)
     routes = routes_of(MoeRouting(ArraySpec((tokens, top_k), "int32"), experts))
-    operands = fp8.operands(x, gate_up, None, scales, down)
-    return requests.forward(
-        requests.Call(requests.LAYER, operands, routes, True, activation)
-    ).operation
+    operands = Operands(x, gate_up, None, scales, down)
+    return passes.check_forward(Call(LAYER, operands, routes, True, activation)).operation

@@ -30,6 +30,8 @@ Notes = dict[str, Any]
 
 _directory: Path | None = None
 _limit = _DEFAULT_LIMIT
+generation = [0]
+"""Grows when a cache is enabled, which may hold tuning choices, and with each new choice."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ def enable(path: str | os.PathLike[str], *, max_bytes: int = _DEFAULT_LIMIT) -> 
     with _optional_writes(directory):
         directory.mkdir(0o700, parents=True, exist_ok=True)
     _directory, _limit = directory, max_bytes
+    generation[0] += 1
     return directory
 
 

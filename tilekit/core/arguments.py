@@ -5,23 +5,20 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from enum import Enum
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import cuda.tile as ct
 import numpy as np
 
-from .. import arrays
-from ..arrays import HOST, NOWHERE, View, dtypes
+from .. import arrays, symbolic
+from ..arrays import ALIGNMENT, HOST, NOWHERE, View, any_bits, dtypes
 from ..errors import ArgumentError
 from ..support import caller
 from .keys import Aggregate, ArrayKey, CacheKey, ConstantKey, Leaf, Options, ScalarKey, Sizes
 from .parameters import Parameters, Rule
 
-ALIGNMENT = 16
-"""Addresses and strides are tested for this many bytes; lengths and scalars for this many."""
 _I32_MAX = 2**31 - 1
-_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
+FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 
 
 class Scalar(NamedTuple):
@@ -49,7 +46,7 @@ class Arguments:
         layout = tuple(map(self._add, parameters.names, parameters.rules, args))
         self.device = common_device(self.views)
         aliases = self._find_aliases()
-        constant_grid = grid if parameters.grids else None
+        constant_grid = symbolic.concrete(grid) if parameters.grids else None
         self.key = CacheKey(
             parameters.kernel, constant_grid, layout, tuple(self._leaves), aliases, options
         )
@@ -83,7 +80,7 @@ class Arguments:
         elif isinstance(value, list) and not rule.constant:
             leaf = self._list(name, rule, value)
         elif not isinstance(value, type) and (view := arrays.describe(name, value)):
-            leaf = self._array(rule, view)
+            leaf = self._arrays(rule, [view])
             self.values.append(view)
         elif dataclasses.is_dataclass(value) and not isinstance(value, type):
             return self._dataclass(name, rule, value)
@@ -103,18 +100,18 @@ class Arguments:
         return Aggregate(type(value), tuple(items))
 
     def _number(self, name: str, rule: Rule, value: float) -> Leaf:
-        if not isinstance(value, bool):
+        if value.__class__ not in (bool, int, float):
             value = int(value) if isinstance(value, int) else float(value)
         if rule.constant:
-            return ConstantKey.of(value)
+            return ConstantKey.of(symbolic.concrete(value))
         dtype, divisor = "bool_" if isinstance(value, bool) else "float32", 1
-        if type(value) is int:
+        if value.__class__ is int:
             bits = 64 if rule.scalar_int64 else 32
             if not -(1 << bits - 1) <= value < 1 << bits - 1:
                 cure = "Pass it in an array" if bits == 64 else "Annotate it with ct.ScalarInt64"
                 raise ArgumentError(f"Argument `{name}` is {value}, beyond int{bits}. {cure}.")
             dtype, divisor = f"int{bits}", ALIGNMENT if rule.hints and not value % ALIGNMENT else 1
-        elif _FLOAT32_OVERFLOW <= abs(value) < math.inf:
+        elif FLOAT32_OVERFLOW <= abs(value) < math.inf:
             caller.warn(
                 f"Argument `{name}` is {value}, which is infinite as the float32 that a kernel"
                 " receives. Pass it in a float64 array, or as a ct.Constant."
@@ -122,16 +119,15 @@ class Arguments:
         self.values.append(Scalar(dtype, value))
         return ScalarKey(dtype, divisor)
 
-    def _array(self, rule: Rule, view: View) -> ArrayKey:
+    def _arrays(self, rule: Rule, views: list[View]) -> ArrayKey:
         if rule.constant:
             raise ArgumentError(
-                f"Argument `{view.name}` is an array, and its parameter is a ct.Constant. Pass a"
-                " number, or check the order of the arguments."
+                f"Argument `{views[0].name}` is an array, and its parameter is a ct.Constant. Pass"
+                " a number, or check the order of the arguments."
             )
-        self.views.append(view)
-        aligned = not view.address % ALIGNMENT
-        self._leaf_of[view] = len(self._leaves)
-        return _array_key(rule, view.name, view.dtype, view.shape, view.strides, aligned)
+        self.views += views
+        self._leaf_of |= dict.fromkeys(views, len(self._leaves))
+        return _array_key(rule, views)
 
     def _list(self, name: str, rule: Rule, items: list[Any]) -> ArrayKey:
         views = [
@@ -142,15 +138,12 @@ class Arguments:
                 f"Argument `{name}` is a list, and a list must hold one or more arrays. For"
                 f" numbers, pass np.asarray({name}) or a tuple."
             )
-        keys = [self._array(rule, view) for view in views]
         self.values.append(ArrayList(name, views))
-        return _common_key(rule, views, keys)
+        return self._arrays(rule, views)._replace(is_list=True)
 
     def _find_aliases(self) -> tuple[tuple[str, ...], ...]:
         groups: list[set[int]] = []
-        for views in arrays.overlapping(self.views):
-            if len(views) == 1:
-                continue
+        for views in arrays.aliases(self.views):
             members = [self._leaf_of[view] for view in views]
             for member in {member for member in members if members.count(member) > 1}:
                 name, leaf = self._leaves[member]
@@ -189,7 +182,7 @@ def common_device(views: Sequence[View]) -> int:
 
 def _constant(name: str, value: Any) -> Any:
     if value is None or isinstance(value, str | Enum | ct.DType):
-        return value
+        return symbolic.concrete(value)
     if dtype := dtypes.name_of(value):
         return getattr(ct, dtype)
     if "Multicast" in type(value).__name__:
@@ -208,79 +201,74 @@ def _static(name: str, axes: tuple[int, ...], sizes: tuple[int, ...]) -> Sizes:
             f"Argument `{name}` has rank {len(sizes)}, and its annotation names axes {axes}."
             " Make them agree."
         )
-    return tuple(size if {a, a - len(sizes)} & {*axes} else None for a, size in enumerate(sizes))
+    return tuple(int(n) if {a, a - len(sizes)} & {*axes} else None for a, n in enumerate(sizes))
 
 
-def _overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+def _overlaps_itself(view: View) -> bool:
+    axes, reach = list(zip(view.strides, view.shape, strict=True)), 0
+    # In row-major order it is enough to see that each stride clears the axes inside it.
+    for stride, extent in reversed(axes):
+        if stride <= reach:
+            break
+        reach += (extent - 1) * stride
+    else:
+        return False
     reach = 0
-    for stride, extent in sorted(zip(strides, shape, strict=True)):
-        if extent > 1:
-            if stride <= reach:
-                return True
-            reach += (extent - 1) * stride
+    for stride, extent in sorted(axis for axis in axes if axis[1] > 1):
+        if stride <= reach:
+            return True
+        reach += (extent - 1) * stride
     return False
 
 
-@lru_cache(4096)
-def _array_key(
-    rule: Rule,
-    name: str,
-    dtype: str,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    aligned: bool,
-) -> ArrayKey:
-    if not rule.index_int64 and max((0, *shape, *strides)) > _I32_MAX:
+def _static_sizes(rule: Rule, view: View) -> tuple[Sizes, Sizes]:
+    if not rule.index_int64 and any_bits(view.strides) | any_bits(view.shape) > _I32_MAX:
         raise ArgumentError(
-            f"Argument `{name}` has shape {shape} and strides {strides}, beyond int32."
-            " Annotate its parameter with ct.IndexedWithInt64."
+            f"Argument `{view.name}` has shape {view.shape} and strides {view.strides}, beyond"
+            " int32. Annotate its parameter with ct.IndexedWithInt64."
         )
-    static_shape = _static(name, rule.static_shape, shape)
+    shape = _static(view.name, rule.static_shape, view.shape)
     if rule.static_strides:
-        static_strides = _static(name, rule.static_strides, strides)
-    else:
-        static_strides = tuple([1 if stride == 1 else None for stride in strides])
-    extent_divisors, stride_divisors = [1] * len(shape), [1] * len(shape)
-    if rule.hints:
-        divisor, unit_axis = ALIGNMENT // dtypes.ITEMSIZES[dtype], None
-        for axis, stride in enumerate(strides):
-            unit_axis = axis if stride == 1 else unit_axis
-            if static_strides[axis] is None and not stride % divisor:
-                stride_divisors[axis] = divisor
-        if unit_axis is not None and static_shape[unit_axis] is None:
-            extent_divisors[unit_axis] = 1 if shape[unit_axis] % ALIGNMENT else ALIGNMENT
-    return ArrayKey(
-        dtype,
-        "int64" if rule.index_int64 else "int32",
-        static_shape,
-        static_strides,
-        tuple(extent_divisors),
-        tuple(stride_divisors),
-        ALIGNMENT if rule.hints and aligned else 1,
-        _overlaps_itself(shape, strides),
-    )
+        return shape, _static(view.name, rule.static_strides, view.strides)
+    return shape, tuple([1 if stride == 1 else None for stride in view.strides])
 
 
-def _common_key(rule: Rule, views: list[View], keys: list[ArrayKey]) -> ArrayKey:
-    def required(key: ArrayKey) -> tuple[Any, ...]:
-        return key.dtype, key.shape, key.strides if rule.static_strides else None
-
-    for view, key in zip(views, keys, strict=True):
-        if required(key) != required(keys[0]):
+def _array_key(rule: Rule, views: list[View]) -> ArrayKey:
+    """What holds for one array, or for all those of a list."""
+    first, sizes = views[0], [_static_sizes(rule, view) for view in views]
+    shape, strides = sizes[0]
+    for view, (own_shape, own_strides) in zip(views[1:], sizes[1:], strict=True):
+        differs = (view.dtype, own_shape) != (first.dtype, shape)
+        if differs or (rule.static_strides and own_strides != strides):
             raise ArgumentError(
-                f"Argument `{view.name}` is {view.dtype}{list(view.shape)} and `{views[0].name}` is"
-                f" {views[0].dtype}{list(views[0].shape)}. The arrays of a list must share their"
+                f"Argument `{view.name}` is {view.dtype}{list(view.shape)} and `{first.name}` is"
+                f" {first.dtype}{list(first.shape)}. The arrays of a list must share their"
                 " dtype, rank and static sizes."
             )
-
-    def by_axis(field: str) -> Any:
-        return zip(*(getattr(key, field) for key in keys), strict=True)
-
-    return keys[0]._replace(
-        strides=tuple(axis[0] if len(set(axis)) == 1 else None for axis in by_axis("strides")),
-        extent_divisors=tuple(math.gcd(*axis) for axis in by_axis("extent_divisors")),
-        stride_divisors=tuple(math.gcd(*axis) for axis in by_axis("stride_divisors")),
-        address_divisor=min(key.address_divisor for key in keys),
-        overlaps_itself=any(key.overlaps_itself for key in keys),
-        is_list=True,
+        strides = tuple(a if a == b else None for a, b in zip(strides, own_strides, strict=True))
+    extent_divisors, stride_divisors, address_divisor = [1] * len(shape), [1] * len(shape), 1
+    if rule.hints:
+        divisor = ALIGNMENT // first.itemsize
+        for axis, static in enumerate(strides):
+            if static is None and not any_bits([view.strides[axis] for view in views]) % divisor:
+                stride_divisors[axis] = divisor
+        unit, *others = {_unit_axis(view) for view in views}
+        if unit is not None and not others and shape[unit] is None:
+            is_ragged = any_bits([view.shape[unit] for view in views]) % ALIGNMENT
+            extent_divisors[unit] = 1 if is_ragged else ALIGNMENT
+        if not any_bits([view.address for view in views if not view.is_own]) % ALIGNMENT:
+            address_divisor = ALIGNMENT
+    return ArrayKey(
+        first.dtype,
+        "int64" if rule.index_int64 else "int32",
+        shape,
+        strides,
+        tuple(extent_divisors),
+        tuple(stride_divisors),
+        address_divisor,
+        any(map(_overlaps_itself, views)),
     )
+
+
+def _unit_axis(view: View) -> int | None:
+    return next((a for a in reversed(range(len(view.strides))) if view.strides[a] == 1), None)

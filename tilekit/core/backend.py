@@ -1,7 +1,6 @@
 """What a backend is asked to do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..arrays import Stream, View
@@ -46,8 +45,8 @@ class Backend(ABC):
         """Returns the code that ran."""
 
     @abstractmethod
-    def bind(self, launch: Launch) -> Callable[[], None] | None:
-        """Compiles, and gives a faster way to repeat the launch if there is one."""
+    def prepare(self, launch: Launch) -> Code:
+        """The code that the launch would run, compiled and loaded."""
 
     def multiprocessors(self) -> int | None:
         """None where the target is not a GPU at hand."""
@@ -58,7 +57,7 @@ class Backend(ABC):
         return None
 
     def check_grid(self, grid: Grid) -> None:
-        if max(grid[1:]) > LARGEST_GRID_SIDE:
+        if grid[1] | grid[2] > LARGEST_GRID_SIDE:
             message = (
                 f"`grid` is {grid}, and a GPU allows at most {LARGEST_GRID_SIDE} blocks along y and"
                 " z. Put the long side along x."

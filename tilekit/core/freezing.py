@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import get_ident
 
+from .. import symbolic
+
 blocks: dict[object, tuple[int, bool]] = {}
 """For each open `frozen` block, oldest first: its thread, and whether it only warns."""
 
@@ -21,3 +23,7 @@ def frozen(*, warn: bool = False) -> Iterator[None]:
 def only_warns() -> bool:
     """A thread's innermost block speaks for it, and the strictest thread decides."""
     return all(dict(blocks.copy().values()).values())
+
+
+def is_frozen() -> bool:
+    return symbolic.assume(bool(blocks), "{}", blocks)

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
+from .. import symbolic
 from ..errors import ArgumentError
 
 BACKENDS = ("reference", "cuda")
@@ -14,15 +15,15 @@ TARGETS = tuple(f"sm_{n}" for n in (80, 86, 87, 88, 89, 90, 100, 103, 107, 110, 
 MEASURED = ("sm_90",)
 """The architectures whose tensor cores are known bit for bit."""
 # os.environ.get takes a microsecond to find that a variable is unset.
-environment = os.environ._data.get  # type: ignore[attr-defined]
-BACKEND_VARIABLE, CUDA = os.environ.encodekey("TILEKIT_BACKEND"), os.environ.encodevalue("cuda")
+_environment = os.environ._data.get  # type: ignore[attr-defined]
+_VARIABLE, _CUDA = os.environ.encodekey("TILEKIT_BACKEND"), os.environ.encodevalue("cuda")
 
 MakeObserver = Callable[[], Any]
 """Gives the interpreter an Observer for one launch."""
 Listener = Callable[[Callable[..., Any], Any, Any], None]
 """Is called when a reference launch ends or fails, with the function, the key and the Trail."""
-SkippedLaunch = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], None]
-"""Takes the kernel's Family, the function from a call to its Launch, and the call."""
+SkippedLaunch = Callable[[Callable[..., Any], tuple[Any, ...]], None]
+"""Takes the function from a call's arguments to its Launch, and those arguments."""
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,9 @@ def forced_backend() -> str | None:
 
 def are_default() -> bool:
     """Whether no mode, hook or variable changes a launch of arrays that are on a GPU."""
-    return current.get() is DEFAULT and not hooks and environment(BACKEND_VARIABLE, CUDA) == CUDA
+    holds = current.get() is DEFAULT and not hooks and _environment(_VARIABLE, _CUDA) == _CUDA
+    source = "{0}.get() is {1} and not {2} and {3}({4}, {5}) == {5}"
+    return symbolic.assume(holds, source, current, DEFAULT, hooks, _environment, _VARIABLE, _CUDA)
 
 
 def schedule(seed: int | None) -> AbstractContextManager[None]:

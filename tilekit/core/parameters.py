@@ -66,19 +66,25 @@ def names_in(option: str, names: Any) -> tuple[str, ...]:
 class Binder:
     """Binds calls to the parameters that callers pass."""
 
-    def __init__(self, kernel: str, passed: list[inspect.Parameter]) -> None:
-        self.kernel, self.passed = kernel, passed
+    def __init__(
+        self, kernel: str, passed: list[inspect.Parameter], tuned: Collection[str] = ()
+    ) -> None:
+        self.kernel, self.passed, self._tuned = kernel, passed, tuned
         self.names = tuple(parameter.name for parameter in passed)
         by_position = all(parameter.kind is not parameter.KEYWORD_ONLY for parameter in passed)
         self.arity = len(passed) if by_position else -1
         """A call of this many positional arguments needs no binding."""
-        self.unchecked = _binder(passed)
-        """Takes the call's own arguments, and raises a bare TypeError."""
+        self._bind = _binder(passed)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         try:
-            return self.unchecked(*args, **kwargs)
+            return self._bind(*args, **kwargs)
         except TypeError as error:
+            if given := [name for name in self._tuned if name in kwargs]:
+                raise ArgumentError(
+                    f"Argument `{given[0]}` is set by autotune. Leave it out, or launch"
+                    f" {self.kernel}.with_config(config)."
+                ) from None
             names, cause = ", ".join(self.names), str(error).partition("() ")[2]
             raise ArgumentError(f"{self.kernel}({names}) {cause}.") from None
 
@@ -106,17 +112,10 @@ class Parameters:
         kept.names, kept.rules, kept.grids = tuple(rules), tuple(rules.values()), set()
         return kept
 
-    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        return dict(zip(self.binder.names, self.binder(args, kwargs), strict=True))
-
-    def bind(
-        self, grid: tuple[int, int, int], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Any, ...]:
+    def with_grid(self, grid: tuple[int, int, int], passed: tuple[Any, ...]) -> tuple[Any, ...]:
         """One value for each parameter, in order."""
-        if not self.grids:
-            return self.binder(args, kwargs)
-        passed = self.by_name(args, kwargs)
-        return tuple(passed.get(name, grid) for name in self.names)
+        given = iter(passed)
+        return tuple([grid if name in self.grids else next(given) for name in self.names])
 
 
 def _binder(parameters: list[inspect.Parameter]) -> Callable[..., tuple[Any, ...]]:

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 from tilekit_reference import VERSION
 
+from .. import symbolic
 from ..compiler import frontend, sources
 from ..errors import RecompileError
 from ..support import caller
@@ -32,6 +33,8 @@ class Counters:
 
 
 totals = Counters()
+installed = [0]
+"""Grows whenever a specialization becomes warm."""
 _counting = fork_safe_lock()
 
 
@@ -99,6 +102,7 @@ class Specialization:
     def install(self, target: Target, code: Code) -> None:
         self.built.setdefault(target, code)
         self.family.ready[self.key] = self
+        installed[0] += 1
 
 
 class Family:
@@ -133,6 +137,15 @@ class Family:
             return self.get(key).build(target, compile)
         totals.hits += 1
         return found.built[target]
+
+    def warm_code(self, key: CacheKey, target: Target) -> Any:
+        """For a trace: the code that a launch with this key has just run."""
+        if key in self.ready and target in self.ready[key].built:
+            return self.ready[key].built[target]
+        if not (freezing.is_frozen() and (substitute := self._substitutes.get((key, target)))):
+            raise symbolic.UntraceableError("The key is not warm.")
+        symbolic.watch(installed)  # which may bring the key its own code
+        return substitute.built[target]
 
     def is_warm(self, key: CacheKey, target: Target) -> bool:
         """Whether a launch would need no compile."""

@@ -13,7 +13,14 @@ from .devices import (
 )
 from .libcuda import call, check, current_context, get, has_device, library
 from .lifetimes import keep_alive, keep_with_graph, release_finished
-from .streams import LEGACY_STREAM, end_capture, is_capturing, order, outside_capture
+from .streams import (
+    LEGACY_STREAM,
+    end_capture,
+    is_capturing,
+    is_same_stream,
+    order,
+    outside_capture,
+)
 
 __all__ = [
     "LEGACY_STREAM",
@@ -29,6 +36,7 @@ __all__ = [
     "get",
     "has_device",
     "is_capturing",
+    "is_same_stream",
     "keep_alive",
     "keep_with_graph",
     "library",

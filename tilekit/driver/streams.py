@@ -44,9 +44,13 @@ def has_happened(event: int) -> bool:
     return not status
 
 
+def is_same_stream(a: int, b: int) -> bool:
+    return a == b or (a <= LEGACY_STREAM and b <= LEGACY_STREAM)
+
+
 def order(earlier: int, later: int) -> None:
     """Makes future work on `later` wait for the work already on `earlier`."""
-    if (earlier or LEGACY_STREAM) == (later or LEGACY_STREAM):
+    if is_same_stream(earlier, later):
         return
     if is_capturing(earlier) != is_capturing(later):
         return  # a graph cannot wait for work outside it, nor the other way round

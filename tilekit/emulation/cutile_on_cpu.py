@@ -17,7 +17,7 @@ from ..compiler import frontend
 from ..core import modes
 from ..errors import ArgumentError
 from ..kernel import kernel_of, tile_kernel
-from ..launcher import Launcher, parse_grid
+from ..launcher import Launcher
 from ..launching import Kernel
 from ..support import caller
 from . import cupy_arrays, timing, torch_placement
@@ -41,9 +41,7 @@ class PlainKernels:
             names = inspect.signature(function).parameters
             self._wrapped[identity] = kernel_of(tile_kernel(kernel, do_not_specialize=names))
             self._wrapped[identity].family.is_plain_cutile = True
-        return Launcher(
-            self._wrapped[identity], parse_grid(1 if grid == () else grid), parse_stream(stream)
-        )
+        return Launcher(self._wrapped[identity], 1 if grid == () else grid, parse_stream(stream))
 
 
 def install(patches: Patches, target: str | None, gpu: Gpu) -> None:

@@ -5,11 +5,12 @@ from typing import Any
 
 from ..support.imports import after_import
 from .activation import Activation
-from .fp8 import Fp8Weights
+from .formats import Fp8Weights
 from .gating import topk_gating
-from .integrations import expert_parallel_layer, explain_experts, register_transformers
 from .layer import expert_layer
 from .matmul import MoeInputMode, routed_grouped_matmul
+from .models import explain_experts, register_transformers
+from .parallel import expert_parallel_layer
 from .routing import MoeRouting
 from .warmup import warmup_routed_grouped_matmul, warmup_token_counts, warmup_topk_gating
 
@@ -33,7 +34,7 @@ __all__ = [
 def _register_ops(torch: Any) -> None:
     """A program that torch.export saved names them, so they must exist before it is loaded."""
     if hasattr(torch.library, "custom_op"):
-        import_module(".torch_ops", __name__)
+        import_module(".integrations.torch_ops", __name__)
 
 
 after_import("torch", _register_ops)

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from ..arrays.torch_state import is_recorded, needs_op
-from . import passes
+from .integrations import dispatch
 
 
 def topk_gating(
@@ -19,12 +18,4 @@ def topk_gating(
     The best comes first, and of equals the lowest id. A weight is the expert's "softmax" or
     "sigmoid" score. With `renormalize`, a token's weights add up to one.
     """
-    if needs_op(logits):
-        from . import torch_tracing
-
-        return torch_tracing.gate(logits, top_k, scoring, renormalize, stream)
-    if is_recorded((logits,)):
-        from . import torch_autograd
-
-        return torch_autograd.gate(logits, top_k, scoring, renormalize, stream)
-    return passes.gate(logits, top_k, scoring, renormalize, stream)
+    return dispatch.gate(logits, top_k, scoring, renormalize, stream)

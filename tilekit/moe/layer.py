@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from . import dispatch, fp8
 from .activation import SWIGLU, Activation, checked
-from .requests import LAYER, Call
+from .integrations import dispatch
+from .plans.call import LAYER, Call, Operands
 from .routing import MoeRouting, routes_of
 
 
@@ -29,7 +29,7 @@ def expert_layer(
     out_features, inner]`. A bias has its weights' first two axes. `route_weights` is `[tokens,
     top_k]`. The result is `[tokens, out_features]`. On torch tensors it is differentiable.
     """
-    operands = fp8.operands(
+    operands = Operands(
         input, gate_up_weights, gate_up_bias, route_weights, down_weights, down_bias
     )
     call = Call(LAYER, operands, routes_of(routing), allow_large_weights, checked(activation))

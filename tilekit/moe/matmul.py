@@ -4,9 +4,9 @@ from enum import Enum
 from typing import Any
 
 from ..errors import ArgumentError
-from . import dispatch, fp8
 from .activation import SWIGLU
-from .requests import ROUTED_ROWS, TOKEN_ROWS, Call
+from .integrations import dispatch
+from .plans.call import ROUTED_ROWS, TOKEN_ROWS, Call, Operands
 from .routing import MoeRouting, routes_of
 
 
@@ -36,7 +36,7 @@ def routed_grouped_matmul(
     The result is `[tokens * top_k, out_features]`, in `out` or in a new array of `input`'s kind.
     On torch tensors it is differentiable.
     """
-    operands = fp8.operands(input, expert_weights, bias, route_weights)
+    operands = Operands(input, expert_weights, bias, route_weights)
     call = Call(kind_of(input_mode), operands, routes_of(routing), allow_large_weights, SWIGLU)
     return dispatch.perform(call, out, stream)
 

@@ -2,13 +2,9 @@
 
 from typing import Any
 
-from .. import driver
-from ..arrays import ArraySpec, parse_stream
-from ..arrays.torch_state import needs_op
 from ..errors import ArgumentError
-from . import passes, requests
-from .requests import Routes
-from .sorting import TABLES
+from .integrations import dispatch
+from .plans.routing import Routes
 
 
 class MoeRouting:
@@ -18,27 +14,8 @@ class MoeRouting:
     """
 
     def __init__(self, topk_ids: Any, num_experts: int, *, stream: Any = None) -> None:
-        self._home = None
-        if needs_op(topk_ids):
-            from . import torch_tracing
-
-            tables = torch_tracing.route(topk_ids, num_experts, stream)
-            tokens, top_k = (*topk_ids.shape, 1, 1)[:2]  # the op refuses any other rank
-        elif isinstance(topk_ids, ArraySpec):
-            num_experts = requests.route(topk_ids, num_experts).operation.experts
-            tokens, top_k = topk_ids.shape
-            tables = [topk_ids] * len(TABLES)  # warm-up needs only their device
-        else:
-            operation, tokens, results, library, handle = passes.route(
-                topk_ids, num_experts, stream
-            )
-            top_k, num_experts = operation.top_k, operation.experts
-            tables = [results[name] for name in TABLES if name in results]
-            is_captured = handle is not None and driver.is_capturing(handle)
-            if not (is_captured and library.manages_capture(parse_stream(stream))):
-                self._home = handle
-        self.tokens, self.top_k, self.num_experts = tokens, top_k, num_experts
-        self._tables = tables
+        routes = dispatch.route(topk_ids, num_experts, stream)
+        self.tokens, self.top_k, self.num_experts, self._tables, self._home = routes
 
     def __repr__(self) -> str:
         sizes = f"tokens={self.tokens}, top_k={self.top_k}, num_experts={self.num_experts}"

@@ -10,12 +10,15 @@ from ..arrays.torch_state import is_recorded
 from ..core.arguments import common_device
 from ..core.keys import CacheKey
 from ..errors import ArgumentError
+from ..ops.running import Request
 from ..serving import warmup
-from . import checks, fp8, requests
+from . import formats
 from .activation import SWIGLU, Activation, checked
-from .configs import FP8
+from .common import checks
 from .matmul import MoeInputMode, kind_of
-from .requests import LAYER, ROUTED_ROWS, Call, Operands, Request
+from .plans import gating, passes
+from .plans.call import LAYER, ROUTED_ROWS, Call, Operands, row_dtypes
+from .plans.routing import check as check_routing
 from .routing import MoeRouting, routes_of
 
 
@@ -33,11 +36,11 @@ def warmup_routed_grouped_matmul(
     backward: bool = False,
 ) -> list[CacheKey]:
     """Compiles what the same call to `routed_grouped_matmul` needs. Any array may be a spec."""
-    operands = fp8.operands(input, expert_weights, bias, route_weights)
+    operands = Operands(input, expert_weights, bias, route_weights)
     call = Call(kind_of(input_mode), operands, routes_of(routing), allow_large_weights, SWIGLU)
-    wanted = [requests.forward(call, out)]
-    if out is not None and is_recorded(call.operands):
-        wanted.append(requests.forward(call))  # the result is then copied to `out`
+    wanted = [passes.check_forward(call, out)]
+    if out is not None and is_recorded(call.operands.arrays()):
+        wanted.append(passes.check_forward(call))  # the result is then copied to `out`
     if backward:
         wanted += _backward_passes(call)
     tokens = range(call.routes.tokens, call.routes.tokens + 1)
@@ -66,22 +69,17 @@ def warmup_token_counts(
     `input_mode` and `weighted` (whether there are route weights) default to both. With
     `down_weights`, it warms `expert_layer` in place of the matmul, and `bias` is its
     `gate_up_bias`. `backward` adds every gradient. Weights and biases may be ArraySpecs.
-    `input_dtype` is the weights' unless given, and bfloat16 for FP8 weights.
+    `input_dtype` is the weights' unless given, and bfloat16 for quantised weights.
     """
     tokens = checks.count("max_tokens", max_tokens, checks.I32_MAX)
     top_k = checks.count("top_k", top_k, checks.I32_MAX)
-    values, weight_scales = fp8.unpacked(expert_weights)
-    weights = checks.stack(
-        "expert_weights", values, checks.HALF_FLOATS if weight_scales is None else (FP8,)
-    )
-    if input_dtype is None:
-        stacks = [weights]
-        if down_weights is not None:
-            stacks.append(arrays.require("down_weights", fp8.unpacked(down_weights)[0]))
-        input_dtype = next((s.dtype for s in stacks if s.dtype in checks.HALF_FLOATS), "bfloat16")
-    experts, _, k = weights.shape
+    stacks = [formats.checked("expert_weights", expert_weights)[0]]
+    if down_weights is not None:
+        stacks.append(formats.checked("down_weights", down_weights)[0])
+    input_dtype = row_dtypes(*stacks)[0] if input_dtype is None else input_dtype
+    experts, _, k = stacks[0].shape
     ids, scales = (ArraySpec((tokens, top_k), dtype) for dtype in (ids_dtype, route_weights_dtype))
-    wanted, routes = [requests.route(ids, experts)], routes_of(MoeRouting(ids, experts))
+    wanted, routes = [check_routing(ids, experts)], routes_of(MoeRouting(ids, experts))
     if down_weights is not None:
         variants = [(LAYER, True)]
     elif down_bias is not None or checked(activation) != SWIGLU:
@@ -92,13 +90,13 @@ def warmup_token_counts(
         variants = list(product(kinds, (False, True) if weighted is None else (weighted,)))
     for kind, scaled in variants:
         x = ArraySpec((tokens * top_k if kind == ROUTED_ROWS else tokens, k), input_dtype)
-        operands = fp8.operands(
+        operands = Operands(
             x, expert_weights, bias, scales if scaled else None, down_weights, down_bias
         )
         call = Call(kind, operands, routes, allow_large_weights, checked(activation))
-        wanted.append(requests.forward(call))
-        if backward or is_recorded(call.operands):
-            wanted.append(requests.forward(call, for_training=True))
+        wanted.append(passes.check_forward(call))
+        if backward or is_recorded(call.operands.arrays()):
+            wanted.append(passes.check_forward(call, for_training=True))
         if backward:
             wanted += _backward_passes(call)
     return warmup.run(_jobs(wanted, range(1, tokens + 1), None)).check()
@@ -114,29 +112,26 @@ def warmup_topk_gating(
     backward: bool = False,
 ) -> list[CacheKey]:
     """Compiles what the same call to `topk_gating` needs, at any token count."""
-    wanted = [requests.gating(logits, top_k, scoring, renormalize)._replace(tokens=1)]
+    wanted = [gating.check(logits, top_k, scoring, renormalize)._replace(tokens=1)]
     if backward:
         ids, weights = (ArraySpec((1, top_k), dtype) for dtype in ("int32", "float32"))
-        wanted.append(requests.gating_backward(wanted[0], ids, weights, weights))
+        wanted.append(
+            gating.check_backward(logits, ids, weights, weights, scoring, renormalize)._replace(
+                tokens=1
+            )
+        )
     return [job() for _, job in _jobs(wanted, range(1, 2), parse_stream(stream))]
 
 
 def _backward_passes(call: Call) -> Iterator[Request]:
     """Between them, these launch the kernels of any choice of gradients."""
     (tokens, top_k, *_), given = call.routes, call.operands
-    first = arrays.require("expert_weights", given.weights)
     dtype = arrays.require("input", given.input).dtype
-    preactivations = gradient = ArraySpec((tokens * top_k, first.shape[1]), dtype)
+    height = call.stack("weights")[0].shape[1]
+    preactivations = gradient = ArraySpec((tokens * top_k, height), dtype)
     if call.kind == LAYER:
-        width = arrays.require("down_weights", given.down_weights).shape[1]
-        gradient = ArraySpec((tokens, width), dtype)
-    possible = Operands(*(operand is not None for operand in given))
-    possible = possible._replace(
-        weights=not possible.scales,
-        down_weights=possible.down_weights and not possible.down_scales,
-        scales=False,
-        down_scales=False,
-    )
+        gradient = ArraySpec((tokens, call.stack("down_weights")[0].shape[1]), dtype)
+    possible = Operands(*(x is not None and formats.format_of(x).is_trainable for x in given))
     choices, last = {possible}, "down_weights" if call.kind == LAYER else "weights"
     for flags in product((False, True), repeat=3):
         asked = dict(zip(("input", last, "route_weights"), flags, strict=True))
@@ -144,7 +139,7 @@ def _backward_passes(call: Call) -> Iterator[Request]:
             Operands(*(may and asked.get(name, False) for name, may in possible._asdict().items()))
         )
     for wanted in sorted(filter(any, choices)):
-        yield requests.backward(call, gradient, preactivations, wanted)
+        yield passes.check_backward(call, gradient, preactivations, wanted)
 
 
 def _jobs(wanted: list[Request], tokens: range, stream: Stream | None) -> list[warmup.Job]:

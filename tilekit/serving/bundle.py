@@ -17,10 +17,11 @@ from ..core import modes
 from ..core.keys import CacheKey, details
 from ..core.specialization import Specialization, Target
 from ..errors import ArgumentError, CompilerError, TilekitError
+from ..ops import usage
 from ..support import caller, storage
 from ..support.version import VERSION
 from ..tuning import choices
-from . import bundle_file, manifest, operations, version1_hints, warmup
+from . import bundle_file, manifest, version1_hints, warmup
 from .bundle_file import Bundle, Compiled, Origin
 from .manifest import Entry, PathLike
 
@@ -109,7 +110,7 @@ def load_bundle(path: PathLike) -> list[CacheKey]:
             here.warm(specialization)
     for entry in bundle.entries:
         for call in manifest.calls(entry) if "operation" in entry else ():
-            operations.record(*call)
+            usage.record(*call)
     for choice in chosen:
         choices.remember(*choice)
     context.bundled.update(bundle.targets)

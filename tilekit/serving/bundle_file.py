@@ -16,7 +16,7 @@ from ..errors import TilekitError
 from ..support import storage
 from . import manifest
 
-FORMAT = storage.Format("tilekit bundle", 2, (".bundle", ".zip"), rb"PK.{28}index\.json")
+FORMAT = storage.Format("tilekit bundle", 3, (".bundle", ".zip"), rb"PK.{28}index\.json")
 _INDEX = "index.json"
 
 

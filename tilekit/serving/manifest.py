@@ -11,12 +11,14 @@ from ..core.identity import name_of
 from ..core.specialization import Family, Specialization
 from ..errors import TilekitError
 from ..kernel import TileKernel, kernel_of
+from ..ops import usage
+from ..ops.operation import Operation
 from ..support import storage
 from ..tuning import choices
 from ..tuning.space import TuningKey
-from . import names, operations, stored_keys, version1_moe
+from . import names, stored_keys, version1_moe, version2_moe
 
-FORMAT = storage.Format("tilekit manifest", 2, (".json",), rb'\s*\{.*"tilekit manifest"')
+FORMAT = storage.Format("tilekit manifest", 3, (".json",), rb'\s*\{.*"tilekit manifest"')
 Entry = dict[str, Any]
 """A kernel with one of its keys, an operation with its token counts, or a choice."""
 PathLike = str | os.PathLike[str]
@@ -58,9 +60,9 @@ def chosen(entries: Iterable[Entry]) -> list[tuple[TuningKey, choices.Choice]]:
     return found
 
 
-def calls(entry: Entry) -> list[tuple[operations.Operation, range]]:
+def calls(entry: Entry) -> list[tuple[Operation, range]]:
     with naming(entry):
-        operation, spans = operations.decode(entry)
+        operation, spans = usage.decode(entry)
         for span in spans[-1:]:  # planning shows whether the arguments make sense
             operation.specializations(None, span[-1:])
     return [(operation, span) for span in spans]
@@ -71,7 +73,7 @@ def used(kernels: Iterable[TileKernel] | None = None) -> list[Entry]:
     if kernels is None:
         living = list(Family.living.values())
         families = [f for f in living if not str(f.function.__module__).startswith("tilekit.")]
-        entries = [operations.encode(op, set(ts)) for op, ts in operations.recorded.copy().items()]
+        entries = [usage.encode(op, set(ts)) for op, ts in usage.recorded.copy().items()]
     families += [kernel_of(kernel, "`kernels` holds").family for kernel in kernels or ()]
     for family in families:
         reference = names.reference(family)
@@ -98,8 +100,15 @@ def read(path: PathLike) -> list[Entry]:
 def entries_of(document: dict[str, Any]) -> list[Entry]:
     """The entries of a manifest or a bundle of any version, as the newest has them."""
     entries = [{**entry} for entry in document["entries"]]
-    if document["version"] > 1:
-        return entries
+    if document["version"] == 1:
+        entries = _from_version_1(entries)
+    for entry in entries if document["version"] <= 2 else ():
+        with naming(entry):
+            entry |= {"arguments": version2_moe.arguments(entry)} if "operation" in entry else {}
+    return entries
+
+
+def _from_version_1(entries: list[Entry]) -> list[Entry]:
     own, library = [], []
     for entry in entries:
         with naming(entry):

@@ -17,7 +17,7 @@ from ..arrays import written_addresses
 from ..arrays.torch_state import example_of, spec_of
 from ..backends.cuda import cubins
 from ..core import convention, modes
-from ..core.specialization import Family, Specialization
+from ..core.specialization import Specialization
 from ..errors import ArgumentError, TilekitError
 from ..support import caller
 
@@ -55,14 +55,16 @@ class Mutations:
             return self._function(*args, **kwargs)
         written: list[torch.UntypedStorage] = []
 
-        def skip(family: Family, describe: Callable[..., Any], *call: Any) -> None:
+        def skip(describe: Callable[..., Any], call: tuple[Any, ...]) -> None:
             # What only real data can settle, or the launch will refuse, is left to `run`.
             with contextlib.suppress(Exception), modes.changed(backend="reference"):
                 tensors: dict[int, torch.Tensor] = {}
-                arguments = describe(*_with_specs(call, tensors)).arguments
+                launch = describe(_with_specs(call, tensors))
                 passed = [tensor.untyped_storage() for tensor in tensors.values()]
                 if self._undeclared(args, lambda own: any(own is other for other in passed)):
-                    views = convention.arrays_at(arguments, _written_by(family.get(arguments.key)))
+                    views = convention.arrays_at(
+                        launch.arguments, _written_by(launch.specialization)
+                    )
                     own = (tensors.get(id(view.array)) for view in views)
                     written.extend(tensor.untyped_storage() for tensor in own if tensor is not None)
 

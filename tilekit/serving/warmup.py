@@ -14,10 +14,11 @@ from ..core.keys import CacheKey
 from ..core.specialization import Specialization
 from ..errors import ArgumentError, TilekitError
 from ..launcher import Launcher, kernel_name
+from ..ops import usage
+from ..ops.operation import Operation
 from ..support import parallel
 from ..tuning import choices
-from . import manifest, operations
-from .operations import Operation
+from . import manifest
 
 T = TypeVar("T")
 Job = tuple[str, Callable[[], CacheKey]]
@@ -98,7 +99,7 @@ def operation_jobs(
         for backend in chosen:
             for specialization in operation.specializations(backend.target.architecture, tokens):
                 needed.setdefault(specialization, set()).add(backend)
-        operations.record(operation, tokens)
+        usage.record(operation, tokens)
     return [(s.key.kernel, partial(_warm_any, [s], wanting)) for s, wanting in needed.items()]
 
 

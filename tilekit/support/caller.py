@@ -5,12 +5,16 @@ import sys
 import warnings
 from pathlib import Path
 
+from .. import symbolic
+
 _PACKAGE = f"{Path(__file__).parent.parent}{os.sep}"
 _GENERATED = "<string>"
 """Such as the __init__ of a dataclass."""
 
 
 def warn(message: str, *, every_time: bool = False) -> None:
+    if symbolic.is_recording():
+        raise symbolic.UntraceableError("A trace would not warn.")
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE, _GENERATED)):
         frame, level = frame.f_back, level + 1

@@ -117,11 +117,11 @@ class Comparison:
         with self._lock:
             tally = self.tallies[Kernel.of(function)]
             tally.launches += 1
-            is_new = identity not in self._seen and 0 not in launch.grid
+            is_own = identity not in self._seen and 0 not in launch.grid
             self._seen.add(identity)
-            if is_new and (obstacle := obstacle or self._exceeded_budget(arguments, tally)):
+            if is_own and (obstacle := obstacle or self._exceeded_budget(arguments, tally)):
                 tally.outcomes[f"left out ({obstacle})"] += 1
-        if obstacle or not is_new:
+        if obstacle or not is_own:
             submit()
             return
         replay = Replay(launch)

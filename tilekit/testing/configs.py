@@ -45,11 +45,11 @@ def assert_configs_agree(
     tolerance = Tolerance(
         own.rtol if rtol is None else rtol, own.atol if atol is None else atol, own.ignored
     ).checked()
-    call = TunedCall(space, space.values(args, kwargs), split_stream(grid)[0], None)
+    call = TunedCall(space, space.binder(args, kwargs), split_stream(grid)[0], None)
     # Only winners belong in a manifest, so these runs get a family of their own.
     family = Family(space.family.function, space.family.parameters, listed=False)
     runs, errors, written, read = [], [], set(), set()
-    for variant in (variants := space.suitable(call.values)):
+    for variant in (variants := call.suitable()):
         launch = call.launch_with(variant)._replace(family=family)
         (arguments := launch.arguments).require_storage()
         try:

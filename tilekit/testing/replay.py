@@ -56,8 +56,9 @@ class Replay:
         labels: Sequence[str],
     ) -> str:
         index = tuple(map(int, np.unravel_index(excess.argmax(), excess.shape)))
+        kernel = self.launch.arguments.key.kernel
         return (
-            f"Kernel {self.launch.arguments.key.kernel}: {np.count_nonzero(excess)} of {excess.size}"
+            f"Kernel {kernel}: {np.count_nonzero(excess)} of {excess.size}"
             f" elements of `{name}` differ. The worst is element {index}: {ours[index]}"
             f" {labels[0]}, {theirs[index]} {labels[1]}; {self.writer(name, index)}"
         )

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from ..arrays import is_tracing, untraced
 from ..core.identity import under_its_name
 from ..core.parameters import names_in
 from ..errors import ArgumentError
-from ..kernel import TileKernel, kernel_of, split_stream
-from ..launcher import Launcher, Resolved
+from ..kernel import TileKernel, kernel_of
+from ..launcher import Launcher
 from .calls import TunedCall
 from .configs import Config
 from .space import Key, Space, Values
@@ -45,7 +44,7 @@ def autotune(
             raise ArgumentError(
                 f"autotune takes a tile_kernel, not {kernel!r}. Put @tile_kernel below it, once."
             )
-        if unknown := set(tolerance.ignored) - set(kernel_of(kernel).parameters.names):
+        if unknown := set(tolerance.ignored) - set(kernel_of(kernel).family.parameters.names):
             raise ArgumentError(f"`ignore` names {sorted(unknown)}. Name the kernel's parameters.")
         return Autotuner(kernel, [Config(**config) for config in listed], key, filter, tolerance)
 
@@ -65,12 +64,8 @@ class Autotuner(TileKernel):
     ) -> None:
         super().__init__(kernel_of(kernel))
         self.configs, self._settings = configs, (configs, key, filter, tolerance)
-        self._tuner = Tuner(Space(self._kernel, configs, key, filter), tolerance)
-
-    def __getitem__(self, config: Any) -> Any:
-        if is_tracing():
-            return untraced(self.__getitem__)(config)
-        return TunedLauncher(self._tuner, *split_stream(config))
+        self._launchable = self._tuner = Tuner(Space(self._kernel, configs, key, filter), tolerance)
+        self._launcher_type = TunedLauncher
 
     def with_config(self, config: Mapping[str, Any]) -> "Autotuner":
         """This kernel with one configuration, which it never tunes."""
@@ -107,9 +102,5 @@ class TunedLauncher(Launcher):
         return self._kernel.tune(self._call(args, kwargs))
 
     def _call(self, args: tuple[Any, ...], kwargs: Values) -> TunedCall:
-        space = self._kernel.space
-        return TunedCall(space, space.values(args, kwargs), self._grid, self._stream)
-
-    def _resolve(self, args: tuple[Any, ...], kwargs: Values, to_run: bool) -> Resolved:
-        call = self._call(args, kwargs)
-        return call.resolve(self._kernel.choose(call, may_tune=to_run))
+        passed = self._kernel.binder(args, kwargs)
+        return TunedCall(self._kernel.space, passed, self._grid, self._stream)

@@ -9,9 +9,8 @@ from .. import driver
 from ..arrays import HOST, Stream, View, overlapping
 from ..backends.cuda import staging, streams, tables
 from ..backends.cuda.cubins import Cubin
-from ..backends.cuda.packing import Packed
-from ..core.arguments import Arguments
-from ..core.backend import Grid
+from ..backends.cuda.packing import packed
+from ..core.backend import Launch
 from . import choices
 
 _NON_BLOCKING, _RELAXED, _AS_A_NODE = 1, 2, 1
@@ -46,9 +45,8 @@ class Bench(ExitStack):
             if views and views[0].device == HOST:
                 views = list(self.copies(views).values())
             else:
-                earlier = streams.pending(views, named) | {
-                    streams.choose(named, views, self.device)
-                }
+                own = streams.choose(named, views, self.device)
+                earlier = [own, *streams.pending(views, named, own)]
                 streams.acquire(views, self.stream, earlier)
             self._originals = {view.name: view for view in views}
             self._placed = dict(self._originals)
@@ -84,10 +82,11 @@ class Bench(ExitStack):
                     self._poisoned += copies.values()
         return [view for name, view in self._placed.items() if name in written and view.span]
 
-    def pack(self, cubin: Cubin, grid: Grid, arguments: Arguments) -> Callable[[], None]:
-        placed = arguments.moved({v: self._placed[v.name] for v in arguments.views}, self.device)
-        packed = Packed(cubin, self.device, placed, False, self._upload).aim(grid, self.stream)
-        return (lambda: None) if 0 in grid else packed.launch
+    def pack(self, cubin: Cubin, launch: Launch) -> Callable[[], None]:
+        copies = {view: self._placed[view.name] for view in launch.arguments.views}
+        placed = launch.moved(copies, self.device)._replace(starts_early=False)
+        submit = packed(cubin, self.device, placed, self.stream, self._upload)
+        return (lambda: None) if 0 in launch.grid else submit
 
     def run(self, launch: Callable[[], None]) -> None:
         """What a launch leaves out of an array that it only writes then shows."""

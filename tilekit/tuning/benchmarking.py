@@ -73,7 +73,7 @@ def benchmark(launcher: Any, /, *args: Any, **kwargs: Any) -> Timing:
     with Bench(arguments.views, backend.device, launch.stream) as bench:
         written = convention.outputs(arguments, cubin.written)
         bench.protect([view.name for view in written], [view.name for view in read])
-        timers = [bench.timer(bench.pack(cubin, launch.grid, arguments), bench)]
+        timers = [bench.timer(bench.pack(cubin, launch), bench)]
         bench.sample(timers * 3)
         samples: list[float] = []
         deadline = time.perf_counter() + _SECONDS

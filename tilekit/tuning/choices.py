@@ -25,8 +25,7 @@ class Choice(NamedTuple):
 _known: dict[TuningKey, dict[str, Choice]] = {}
 tuning = fork_safe_lock()
 """One search or measurement runs at a time, or each would disturb the other."""
-generation = [0]
-"""Grows with each new choice, so that whatever was derived from the old ones is dropped."""
+generation = cache.generation
 
 
 def remember(tuning_key: TuningKey, choice: Choice) -> None:

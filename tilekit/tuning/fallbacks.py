@@ -51,8 +51,8 @@ class Fallbacks:
         self, variant: Variant, call: TunedCall, backend: Backend, may_compile: Callable[[], bool]
     ) -> bool:
         """Whether a variant that was chosen for one call can serve this one."""
-        (_, grid, _), target = call.resolve(variant), backend.target
-        if target.architecture and max(grid[1:]) > LARGEST_GRID_SIDE:
+        grid, target = call.grid_with(variant), backend.target
+        if target.architecture and grid[1] | grid[2] > LARGEST_GRID_SIDE:
             return False
         constant_grid = grid if self._family.parameters.grids else None
         if (identity := (variant, call.arguments.key, constant_grid, target)) in self._suited:

@@ -61,7 +61,7 @@ class Search:
                 candidate.cubin.unload()
         if winner is None:
             raise no_configuration_works(name, everyone[0].variant, everyone[0].error)
-        self.family.get(winner.arguments.key).install(self.backend.target, _fresh(winner.cubin))
+        winner.launch.specialization.install(self.backend.target, _fresh(winner.cubin))
         if wrong := [c.trial for c in everyone if c.trial.outcome == "disagrees"]:
             caller.warn(
                 f"{len(wrong)} configuration(s) of {name} give other results than the rest, and"
@@ -81,7 +81,7 @@ class Search:
 
         def prepare(candidate: Candidate, is_last_resort: bool) -> None:
             tileiras.default_timeout.set(_COMPILE_SECONDS)
-            arguments, key = candidate.arguments, candidate.arguments.key
+            arguments, key = candidate.launch.arguments, candidate.launch.arguments.key
             if (cubin := self.compiled.get((key, architecture))) is None:
                 bytecode = Specialization(self.family, key).export(architecture=architecture)
                 # Such code spills, and takes many times as long to compile as the rest.
@@ -116,9 +116,8 @@ class Search:
             parallel.run(jobs, f"compiling {self.family.parameters.kernel}", "configurations")
 
         def describe(candidate: Candidate) -> None:
-            launch = self.call.launch_with(candidate.variant)
-            self.backend.check_grid(launch.grid)
-            candidate.grid, candidate.arguments = launch.grid, launch.arguments
+            candidate.launch = self.call.launch_with(candidate.variant)
+            self.backend.check_grid(candidate.launch.grid)
 
         # Arrays are described in the caller's thread, which has their context and current stream.
         for candidate in candidates:
@@ -130,9 +129,13 @@ class Search:
 
     def _choose(self, candidates: list[Candidate]) -> Candidate | None:
         written = {
-            v.name for c in candidates for v in convention.outputs(c.arguments, c.cubin.written)
+            v.name
+            for c in candidates
+            for v in convention.outputs(c.launch.arguments, c.cubin.written)
         }
-        with Bench(candidates[0].arguments.views, self.backend.device, self.call.stream) as bench:
+        with Bench(
+            candidates[0].launch.arguments.views, self.backend.device, self.call.stream
+        ) as bench:
             outputs = bench.protect(written, {name for c in candidates for name in c.read})
             consensus = Consensus(
                 bench, [v for v in outputs if self.tolerance.covers(v)], self.tolerance
@@ -140,9 +143,7 @@ class Search:
             launches = {}
 
             def run_once(candidate: Candidate) -> None:
-                launches[candidate] = bench.pack(
-                    candidate.cubin, candidate.grid, candidate.arguments
-                )
+                launches[candidate] = bench.pack(candidate.cubin, candidate.launch)
                 bench.run(launches[candidate])
 
             # One that spills runs only if there are too few others to check each other.

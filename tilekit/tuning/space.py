@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from enum import Enum
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+from .. import symbolic
 from ..arrays import View
 from ..compiler import frontend
 from ..core import identity
@@ -27,7 +28,7 @@ class Variant:
     """One configuration, with a kernel and a warm path of its own."""
 
     def __init__(self, base: Kernel, config: Config, tuned: Collection[str]) -> None:
-        parameters = base.parameters
+        parameters = base.family.parameters
         defaults = {p.name: p.default for p in parameters.binder.passed if p.default is not p.empty}
         options = {name: value for name, value in config.items() if name not in parameters.names}
         if missing := [name for name in tuned if name not in config and name not in defaults]:
@@ -83,7 +84,9 @@ class Space:
             )
         self.tuned = [name for name in parameters.binder.names if name in named]
         self.binder = Binder(
-            parameters.kernel, [p for p in parameters.binder.passed if p.name not in named]
+            parameters.kernel,
+            [p for p in parameters.binder.passed if p.name not in named],
+            self.tuned,
         )
         if key is not None and not callable(key) and (unknown := set(key) - set(self.binder.names)):
             raise ArgumentError(
@@ -96,23 +99,13 @@ class Space:
             variant.label = variant.label if labels[variant.label] == 1 else variant.spelled_out
         self._digests: dict[tuple[Variant, ...], str] = {}
 
-    def values(self, args: tuple[Any, ...], kwargs: Values) -> Values:
-        if given := [name for name in self.tuned if name in kwargs]:
-            raise ArgumentError(
-                f"Argument `{given[0]}` is set by autotune. Leave it out, or launch"
-                f" {self.binder.kernel}.with_config(config)."
-            )
-        return dict(zip(self.binder.names, self.binder(args, kwargs), strict=True))
+    def accepts(self, variant: Variant, values: Values) -> bool:
+        return self.filter is None or bool(symbolic.call(self.filter, values | variant.values))
 
-    def suitable(self, values: Values) -> list[Variant]:
-        if self.filter is None:
-            return self.variants
-        if variants := [v for v in self.variants if self.filter(values | v.values)]:
-            return variants
-        raise ArgumentError(
-            f"`filter` rejects every configuration of {self.binder.kernel} for these arguments."
-            " Add one that suits them."
-        )
+    @symbolic.opaque
+    def _own_key(self, values: Values) -> str:
+        assert callable(self.key)
+        return repr(self.key(values))
 
     def describe(self, values: Values) -> Arguments:
         """The caller's arguments alone."""
@@ -125,7 +118,7 @@ class Space:
             labels = "\n".join(sorted(variant.label for variant in variants))
             self._digests[among] = hashlib.sha256(labels.encode()).hexdigest()[:12]
         key = _key(arguments, () if callable(self.key) else self.key)
-        key += f"; {self.key(values)!r}" if callable(self.key) else ""
+        key += f"; {self._own_key(values)}" if callable(self.key) else ""
         return TuningKey(self.name, key, self._digests[among])
 
     @cached_property
@@ -145,7 +138,9 @@ class Space:
 
 def bucket(size: int) -> int:
     """Sizes above one power of two and up to the next share a choice."""
-    return size if abs(size) < 2 else (1 << (abs(size) - 1).bit_length()) * (1 if size > 0 else -1)
+    if size < 2:
+        return int(size) if size > -2 else -bucket(-size)
+    return 1 << int((size - 1).bit_length())
 
 
 def _key(arguments: Arguments, chosen: Collection[str] | None) -> str:
@@ -156,17 +151,20 @@ def _key(arguments: Arguments, chosen: Collection[str] | None) -> str:
         if isinstance(leaf, ConstantKey):
             parts += [f"{name}={leaf.value!r}"] * counts
         elif isinstance(value := next(values), Scalar):
-            is_size = counts and leaf.dtype != "float32"
-            parts += [f"{name}={bucket(int(value.value))}"] * is_size
+            if counts and leaf.dtype != "float32":
+                parts.append(f"{name}={bucket(cast(int, value.value))}")
         else:
             assert isinstance(leaf, ArrayKey)
             views = [value] if isinstance(value, View) else value.views
-            parts.append(f"{name}={leaf.dtype}{_layout(leaf, views) * counts}")
+            parts.append(f"{name}={leaf.dtype}{_layout(leaf, views) if counts else ''}")
     return ", ".join(parts)
 
 
 def _layout(leaf: ArrayKey, views: list[View]) -> str:
-    shape = [bucket(max(axis)) for axis in zip(*(view.shape for view in views), strict=True)]
+    shape = [
+        bucket(symbolic.call(max, axis) if leaf.is_list else axis[0])
+        for axis in zip(*(view.shape for view in views), strict=True)
+    ]
     strides = zip(leaf.strides, leaf.stride_divisors, strict=True)
     is_aligned = leaf.address_divisor > 1 and all(
         known or divisor > 1 for known, divisor in strides

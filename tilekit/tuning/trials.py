@@ -4,8 +4,7 @@ import statistics
 from dataclasses import dataclass, field
 
 from ..backends.cuda.cubins import Cubin
-from ..core.arguments import Arguments
-from ..core.backend import Grid
+from ..core.backend import Launch
 from ..errors import ArgumentError, TilekitError
 from .configs import Config
 from .space import Variant
@@ -48,8 +47,7 @@ class TuningReport:
 class Candidate:
     variant: Variant
     trial: Trial
-    grid: Grid = field(init=False)
-    arguments: Arguments = field(init=False)
+    launch: Launch = field(init=False)
     cubin: Cubin = field(init=False)
     faults: frozenset[str] = frozenset()
     read: set[str] = field(default_factory=set)

@@ -1,16 +1,19 @@
 """Decides which configuration each call of an autotuned kernel gets, and when to search."""
 
 import contextlib
+from typing import Any
 
-from .. import backends
-from ..arrays import NOWHERE
+from .. import backends, symbolic
+from ..arrays import NOWHERE, Stream
 from ..backends.cuda.backend import CudaBackend
 from ..backends.cuda.cubins import Cubin
 from ..compiler import tileiras
 from ..core import freezing
-from ..core.backend import Backend
+from ..core.backend import Backend, Launch
 from ..core.keys import CacheKey
+from ..core.specialization import installed
 from ..errors import CompilerError, GpuError, RecompileError
+from ..launching import Launchable, Passed
 from . import choices
 from .calls import TunedCall
 from .choices import Choice
@@ -22,18 +25,28 @@ from .trials import TuningReport
 _MOST_KEPT_CUBINS = 512
 
 
-class Tuner:
+class Tuner(Launchable):
     def __init__(self, space: Space, tolerance: Tolerance) -> None:
-        self.space, self.family, self.tolerance = space, space.family, tolerance
+        super().__init__(space.family, space.binder)
+        self.space, self.tolerance = space, tolerance
         self._settled: dict[tuple[TuningKey, int], Variant] = {}
         """By tuning key and device: the choices that no later search will replace."""
         self._generation = choices.generation[0]
         self._fallbacks = Fallbacks(space.family)
         self._compiled: dict[tuple[CacheKey, str], Cubin] = {}
 
+    def describe(
+        self, grid: Any, stream: Stream | None, passed: Passed, to_run: bool = False
+    ) -> Launch:
+        call = TunedCall(self.space, passed, grid, stream)
+        variant = self.choose(call, may_tune=to_run)
+        if symbolic.is_recording() and not self.space.accepts(variant, call.values):
+            raise symbolic.UntraceableError("The filter has changed its mind.")
+        return call.launch_with(variant)
+
     def tune(self, call: TunedCall) -> TuningReport:
         call.arguments.require_storage()
-        variants = self.space.suitable(call.values)
+        variants = call.suitable()
         if not (gpu := _at_hand(backends.resolve(call.arguments.device, call.stream))):
             raise GpuError(
                 "Tuning needs the GPU that the kernel will run on. Pass arrays on it, or tune under"
@@ -48,7 +61,7 @@ class Tuner:
 
     def choose(self, call: TunedCall, may_tune: bool) -> Variant:
         backend = backends.resolve_for_warmup(call.arguments.device, call.stream)[-1]
-        variants, gpu = self.space.suitable(call.values), _at_hand(backend)
+        variants, gpu = call.suitable(), _at_hand(backend)
 
         def may_compile() -> bool:
             return may_tune and not (freezing.blocks or (gpu and call.is_captured(gpu.device)))
@@ -81,8 +94,12 @@ class Tuner:
         may_tune: bool,
     ) -> Variant:
         self._forget_if_stale()
+        symbolic.watch(choices.generation)
         if variant := self._settled.get((key, gpu.device)):
             return variant
+        if symbolic.is_recording() and not freezing.is_frozen():
+            raise symbolic.UntraceableError("A later call may tune.")
+        symbolic.watch(installed)  # while frozen, the choice depends on what is warm
         may_tune = may_tune and _can_tune(call, variants[0], gpu)
         with choices.tuning if may_tune else contextlib.nullcontext():
             stored, has_compiler = self._stored(key, variants, gpu), _has_compiler()
@@ -139,7 +156,7 @@ def _can_tune(call: TunedCall, first: Variant, gpu: CudaBackend) -> bool:
         or any(view.device == NOWHERE for view in call.arguments.views)
         or call.is_captured(gpu.device)
         or not _has_compiler()
-        or 0 in call.resolve(first)[1]
+        or 0 in call.grid_with(first)
     )
 
 

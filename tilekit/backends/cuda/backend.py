@@ -1,21 +1,17 @@
 """Compiles for, loads on and launches on the GPU."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
-from operator import call
+from functools import cached_property
 
 from ... import driver
-from ...arrays import HOST, View, Watch, is_tracing, untraced, write_marks
+from ...arrays import HOST
 from ...core import convention, modes
-from ...core.arguments import Arguments, ArrayList
 from ...core.backend import Backend, Launch
-from ...core.specialization import Specialization, Target, totals
+from ...core.specialization import Specialization, Target
 from ...errors import ArgumentError, RecompileError
 from ...support import caller
 from . import cubins, staging, streams, tables
 from .cubins import Cubin
-from .packing import Packed
-from .sequences import PackedSequence
+from .packing import packed
 
 _UNWATCHED = (
     "The sanitizer and tracer do not see launches on the GPU. To check GPU data, launch under"
@@ -56,10 +52,9 @@ class CudaBackend(Backend):
         arguments, device = launch.arguments, self.device
         stream = streams.choose(launch.stream, arguments.views, device)
 
-        def submit(placed: Arguments) -> None:
-            with tables.uploader(device, stream) as upload:
-                packed = Packed(cubin, device, placed, launch.starts_early, upload)
-                packed.aim(launch.grid, stream).launch()
+        def submit(placed: Launch) -> None:
+            with tables.uploader(device, stream) as table_of:
+                packed(cubin, device, placed, stream, table_of)()
 
         # Another thread's capture would otherwise forbid this one to allocate or to wait.
         with driver.on_device(device), driver.outside_capture():
@@ -67,56 +62,18 @@ class CudaBackend(Backend):
             outputs = convention.outputs(arguments, cubin.written)
             if arguments.device == HOST:
                 with staging.copied_to_device(arguments.views, outputs, device, stream) as copies:
-                    submit(arguments.moved(copies, device))
+                    submit(launch.moved(copies, device))
             else:
-                others = streams.pending(arguments.views, launch.stream)
+                others = streams.pending(arguments.views, launch.stream, stream)
                 streams.acquire(arguments.views, stream, others)
-                submit(arguments)
+                submit(launch)
                 streams.release(arguments.views, stream, others)
         return cubin
 
-    def bind(self, launch: Launch) -> Callable[[], None] | None:
-        """None where a launch has more to do than to submit: copies, lists and other streams."""
-        arguments, views, device = launch.arguments, launch.arguments.views, self.device
-        stream = streams.choose(launch.stream, views, device)
-        with driver.on_device(device):
-            cubin = self.cubin(launch, stream)
-        marks = write_marks(convention.outputs(arguments, cubin.written))
-        if arguments.device < 0 or any(isinstance(v, ArrayList) for v in arguments.values):
-            return None
-        if any(view.library.has_hooks for view in views):
-            return None
-        if any(view.stream and view.stream != (stream or driver.LEGACY_STREAM) for view in views):
-            return None
-        currents = (view.library.current_stream() for view in views)
-        follows = None if launch.stream else next(filter(None, currents), None)
-        current = partial(follows, device) if follows else stream.__int__
-        watch = Watch(views)
-        probes, addresses = watch.probes, watch.addresses
-        by_stream, mode = dict[int, Packed](), modes.current.get
-
-        def submit() -> None:
-            if mode().dry:
-                return
-            if [*map(call, probes)] != addresses:
-                watch.check()
-            for mark, written in marks:
-                mark(written)
-            try:
-                packed = by_stream[current()]
-            except KeyError:
-                packed = Packed(cubin, device, arguments, launch.starts_early)
-                by_stream[current()] = packed.aim(launch.grid, current())
-            totals.hits += 1
-            if packed.try_launch():
-                packed.launch()
-
-        return lambda: (untraced(submit) if is_tracing() else submit)()
-
-    def pack(self, launches: Sequence[Launch], places: Mapping[View, int]) -> PackedSequence:
-        """For launches of device arrays that have just run."""
+    def prepare(self, launch: Launch) -> Cubin:
+        stream = streams.choose(launch.stream, launch.arguments.views, self.device)
         with driver.on_device(self.device):
-            return PackedSequence([(launch, self.cubin(launch, 0)) for launch in launches], places)
+            return self.cubin(launch, stream)
 
     def _is_at_hand(self) -> bool:
         return driver.has_device() and driver.device(self.device).architecture == self.architecture

@@ -1,96 +1,113 @@
-"""A launch's parameters, laid out for cuLaunchKernelEx."""
+"""The parameters of launches, laid out for cuLaunchKernelEx."""
 
 import ctypes
+import math
 import struct
 from collections.abc import Callable
 from functools import cache, partial
-from itertools import count
+from typing import Any
 
-import numpy as np
-
-from ... import driver
+from ... import driver, symbolic
 from ...arrays import View
 from ...compiler import frontend
 from ...core import convention
-from ...core.arguments import Arguments, ArrayList, Scalar
+from ...core.arguments import FLOAT32_OVERFLOW, ArrayList, Scalar
+from ...core.backend import Launch
 from .cubins import Cubin
 
 # CUlaunchConfig: grid, block, no shared memory and the stream; then attributes and their count.
-_CONFIG, _ATTRIBUTES = "6I8xQ", "QQ"
+_CONFIG = "6I8xQQQ"
 _SLOT = 8
-_FORMATS = {"bool_": "?7x", "int32": "i4x", "int64": "q", "float32": "f4x"}
+# Little-endian, so a 64-bit slot also serves an int32 parameter.
+_FORMATS = {"bool_": "?7x", "int32": "q", "int64": "q", "float32": "f4x", "address": "Q"}
 # A CUlaunchAttribute that turns programmatic stream serialization on.
 _EARLY_START = (ctypes.c_uint64 * 9)(6, 1)
+TableOf = Callable[[ArrayList], int]
 
 
-class Packed:
-    """A launch's memory: addresses and scalars, the configuration, then shapes and strides.
+class Packing:
+    """Where some launches' configurations and parameters go in one buffer.
 
-    `fill(memory, 0, *variables, *grid, 1, 1, 1, stream)` rewrites all but the last.
+    `fill(buffer, 0, *values)` writes them. A value that several parameters share has one slot.
     """
 
-    def __init__(
-        self,
-        cubin: Cubin,
-        device: int,
-        arguments: Arguments,
-        starts_early: bool,
-        table_of: Callable[[ArrayList], int] | None = None,
-    ) -> None:
-        def variable(value: View | ArrayList | Scalar) -> float:
-            if isinstance(value, ArrayList):
-                assert table_of is not None
-                return table_of(value)
-            return value.address if isinstance(value, View) else _representable(value)
+    def __init__(self, device: int) -> None:
+        self.device, self.values, self._format = device, list[Any](), "<"
+        self._slots: dict[tuple[str, Any], int] = {}
+        self._launches: list[tuple[Cubin, int, list[int]]] = []
 
-        values, parameters = arguments.values, convention.flatten(arguments.values)
-        self.device, self.variables = device, list(map(variable, values))
-        formats = (_FORMATS[value.dtype] if isinstance(value, Scalar) else "Q" for value in values)
-        changing = struct.Struct(f"<{''.join(formats)}{_CONFIG}")
+    def add(self, cubin: Cubin, launch: Launch, stream: int, table_of: TableOf) -> None:
+        def slot(parameter: convention.Parameter) -> int:
+            if isinstance(parameter, View):
+                return self._slot("address", parameter.address)
+            if isinstance(parameter, ArrayList):
+                return self._slot("address", table_of(parameter))
+            if isinstance(parameter, Scalar):
+                return self._slot(parameter.dtype, _representable(parameter))
+            return self._slot("int64", parameter)
+
         early = (
-            starts_early
-            and driver.device(device).is_hopper_or_newer
+            launch.starts_early
+            and driver.device(self.device).is_hopper_or_newer
             and frontend.has_dependent_launch(cubin.bytecode_version)
         )
-        # Little-endian, so a 64-bit slot also serves an int32 parameter.
-        fixed = [
-            ctypes.addressof(_EARLY_START),
-            early,
-            *(p for p in parameters if isinstance(p, int)),
-        ]
-        self.memory = (ctypes.c_uint64 * (changing.size // _SLOT + len(fixed)))()
-        struct.pack_into(f"<{len(fixed)}q", self.memory, changing.size, *fixed)
-        self.fill = changing.pack_into
+        attributes = ctypes.addressof(_EARLY_START), early
+        config = self._append(_CONFIG, *launch.grid, 1, 1, 1, stream, *attributes)
+        slots = list(map(slot, convention.flatten(launch.arguments.values)))
+        self._launches.append((cubin, config, slots))
 
-        start = ctypes.addressof(self.memory)
-        variables = count(start, _SLOT)
-        sizes = count(start + changing.size + struct.calcsize(_ATTRIBUTES), _SLOT)
-        pointers = [next(sizes if isinstance(p, int) else variables) for p in parameters]
-        self._submit = partial(
-            _untyped("cuLaunchKernelEx"),
-            ctypes.byref(self.memory, _SLOT * len(values)),
-            ctypes.c_void_p.from_param(cubin.load(device)),
-            ctypes.byref((ctypes.c_uint64 * len(pointers))(*pointers)),
-            None,
-        )
-        # With one GPU any context will do, and a thread that has none finds out by failing.
-        self.try_launch: Callable[[], int] = (
-            self._submit if driver.device_count() == 1 else self._submit_if_current
-        )
-        """Not 0 if nothing was launched, and `launch` must be called."""
-        self._current = (ctypes.c_int * 1)()
+    @property
+    def fill(self) -> Callable[..., None]:
+        return struct.Struct(self._format).pack_into
 
-    def aim(self, grid: tuple[int, int, int], stream: int) -> "Packed":
-        self.fill(self.memory, 0, *self.variables, *grid, 1, 1, 1, stream)
-        return self
+    def allocate(self) -> tuple[Any, ...]:
+        """A buffer, and for each launch a function that submits it and returns 0 if it could."""
+        buffer = (ctypes.c_uint64 * (struct.calcsize(self._format) // _SLOT))()
+        start, submits = ctypes.addressof(buffer), []
+        for cubin, config, slots in self._launches:
+            submit = partial(
+                _untyped("cuLaunchKernelEx"),
+                ctypes.byref(buffer, config),
+                ctypes.c_void_p.from_param(cubin.load(self.device)),
+                ctypes.byref((ctypes.c_uint64 * len(slots))(*(start + slot for slot in slots))),
+                None,
+            )
+            # With one GPU any context will do, and a thread that has none finds out by failing.
+            is_alone = driver.device_count() == 1
+            submits.append(submit if is_alone else partial(_if_current, self.device, submit))
+        return buffer, *submits
 
-    def launch(self) -> None:
-        with driver.on_device(self.device):
-            driver.check("The launch", self._submit())
+    def _slot(self, dtype: str, value: Any) -> int:
+        key = dtype, symbolic.identity(value)
+        if key not in self._slots:
+            self._slots[key] = self._append(_FORMATS[dtype], value)
+        return self._slots[key]
 
-    def _submit_if_current(self) -> int:
-        is_elsewhere = _untyped("cuCtxGetDevice")(self._current) or self._current[0] != self.device
-        return is_elsewhere or self._submit()
+    def _append(self, format: str, *values: Any) -> int:
+        offset = struct.calcsize(self._format)
+        self._format += format
+        self.values += values
+        return offset
+
+
+def packed(
+    cubin: Cubin, device: int, launch: Launch, stream: int, table_of: TableOf
+) -> Callable[[], None]:
+    """A function that makes one launch."""
+    (packing := Packing(device)).add(cubin, launch, stream, table_of)
+    buffer, submit = packing.allocate()
+    packing.fill(buffer, 0, *packing.values)
+    return partial(submit_on, device, submit)
+
+
+def submit_on(device: int, submit: Callable[[], int]) -> None:
+    with driver.on_device(device):
+        driver.check("The launch", submit())
+
+
+def _if_current(device: int, submit: Callable[[], int]) -> int:
+    current = (ctypes.c_int * 1)()
+    return _untyped("cuCtxGetDevice")(current) or current[0] != device or submit()
 
 
 @cache
@@ -100,7 +117,5 @@ def _untyped(name: str) -> Callable[..., int]:
 
 
 def _representable(scalar: Scalar) -> float:
-    if scalar.dtype != "float32":
-        return scalar.value
-    with np.errstate(over="ignore"):
-        return float(np.float32(scalar.value))
+    is_too_large = scalar.dtype == "float32" and abs(scalar.value) >= FLOAT32_OVERFLOW
+    return scalar.value * math.inf if is_too_large else scalar.value

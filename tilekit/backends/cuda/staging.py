@@ -54,7 +54,7 @@ def download(views: list[View], stream: Stream | None = None) -> dict[View, View
     device = views[0].device
     with driver.on_device(device):
         handle = streams.choose(stream, views, device)
-        streams.acquire(views, handle, streams.pending(views, stream))
+        streams.acquire(views, handle, streams.pending(views, stream, handle))
         return mirror(views, HOST, allocate_on_host, copier(handle))
 
 

@@ -1,8 +1,9 @@
 """Which stream a launch goes on, and which others it must be ordered with."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
-from ... import driver
+from ... import driver, symbolic
 from ...arrays import Stream, View
 from ...errors import ArgumentError
 
@@ -14,7 +15,7 @@ def _has_stream(view: View) -> bool:
 def home(view: View) -> int:
     """The stream on which work on this device array goes by default."""
     if current := view.library.current_stream():
-        return current(view.device)
+        return symbolic.call(current, view.device)
     return view.stream or 0
 
 
@@ -29,11 +30,15 @@ def choose(stream: Stream | None, views: Sequence[View], device: int) -> int:
     return stream.handle
 
 
-def pending(views: Sequence[View], stream: Stream | None) -> set[int]:
-    """The streams that a launch must wait for. Naming a stream leaves only the declared ones."""
-    if stream is None:
-        return set(map(home, filter(_has_stream, views)))
-    return {view.stream for view in views if view.stream}
+def pending(views: Sequence[View], named: Stream | None, stream: int) -> list[int]:
+    """The other streams that a launch must wait for. Naming one leaves only the declared ones."""
+    found = [stream]
+    for view in views:
+        if view.stream if named else _has_stream(view):
+            handle: Any = view.stream if named else home(view)
+            if not any(driver.is_same_stream(handle, other) for other in found):
+                found.append(handle)
+    return found[1:]
 
 
 def acquire(views: Sequence[View], stream: int, others: Collection[int]) -> None:

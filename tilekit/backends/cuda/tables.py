@@ -1,13 +1,11 @@
 """The device-side tables through which a kernel reads a list of arrays."""
 
+import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
-
 from ... import driver
-from ...core import convention
 from ...core.arguments import ArrayList
 
 _NON_BLOCKING = 1
@@ -18,20 +16,34 @@ _captured: dict[tuple[int, bytes], int] = {}
 def uploader(device: int, stream: int) -> Iterator[Any]:
     """Gives a function from a list to its table's address, valid for a launch inside the block."""
 
-    def upload(arrays: ArrayList) -> int:
-        rows = [
-            [getattr(word, "address", word) for word in row] for row in convention.table(arrays)
-        ]
-        table = np.array(rows, np.int64).tobytes()
-        if driver.is_capturing(stream):
-            return _permanent(device, table)
-        address = driver.get("cuMemAllocAsync", len(table), stream)
-        cleanup.callback(driver.call, "cuMemFreeAsync", address, stream)
-        driver.call("cuMemcpyHtoDAsync_v2", address, table, len(table), stream)
+    def table_of(arrays: ArrayList) -> int:
+        address = upload(device, stream, words(arrays))
+        cleanup.callback(free, device, stream, address)
         return address
 
     with ExitStack() as cleanup:
-        yield upload
+        yield table_of
+
+
+def words(arrays: ArrayList) -> list[int]:
+    return [word for view in arrays.views for word in (view.address, *view.shape, *view.strides)]
+
+
+def upload(device: int, stream: int, words: list[int]) -> int:
+    table = struct.pack(f"<{len(words)}q", *words)
+    with driver.on_device(device):
+        if driver.is_capturing(stream):
+            return _permanent(device, table)
+        with driver.outside_capture():  # another thread's would forbid this one to allocate
+            address = driver.get("cuMemAllocAsync", len(table), stream)
+        driver.call("cuMemcpyHtoDAsync_v2", address, table, len(table), stream)
+    return address
+
+
+def free(device: int, stream: int, address: int) -> None:
+    with driver.on_device(device), driver.outside_capture():
+        if not driver.is_capturing(stream):
+            driver.call("cuMemFreeAsync", address, stream)
 
 
 def _permanent(device: int, table: bytes) -> int:

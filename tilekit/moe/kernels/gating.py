@@ -5,9 +5,9 @@ import math
 import cuda.tile as ct
 
 from ...kernel import tile_kernel
-from ..configs import GatingConfig
-from .addressing import indices, load_floats, load_rows, store_rows
-from .chaining import follow_previous
+from ..common.addressing import indices, load_floats, load_rows, store_rows
+from ..common.chaining import follow_previous
+from ..common.configs import GatingConfig
 
 _FIRST, _NEVER = 2**31 - 1, -(2**31)
 """The keys of a NaN, which wins as in torch.topk, and of an expert that cannot be chosen."""

@@ -4,9 +4,10 @@ import cuda.tile as ct
 
 from ...compiler import frontend
 from ...kernel import tile_kernel
-from ..configs import (
+from ..common.addressing import ZERO, indices, load_floats, segments, store_rows
+from ..common.chaining import follow_previous, wait_for_previous
+from ..common.configs import (
     EVERY_BLOCK,
-    GROUP,
     PLAIN_BLOCKS,
     SORTED,
     TALL_BLOCKS,
@@ -14,18 +15,9 @@ from ..configs import (
     GemmConfig,
     Tiles,
 )
+from ..formats import Format
+from ..formats.loading import GemmTile
 from .activations import activate
-from .addressing import ZERO, indices, load_floats, segments, store_rows
-from .chaining import follow_previous, wait_for_previous
-from .weights import (
-    is_gated,
-    is_paired,
-    load_scales,
-    load_weights,
-    rows_of_expert,
-    scales_of_step,
-    widened,
-)
 
 Part = tuple[int, int]
 """The first row of a part of a tile, and its number of rows."""
@@ -38,7 +30,7 @@ def grouped_gemm(
     x: ct.Array,
     x_scales: ct.Array | None,
     weights: ct.Array,
-    weight_scales: ct.Array | None,
+    weight_scales: tuple[ct.Array, ...],
     out: ct.Array,
     slots: ct.Array,
     owners: ct.Array,
@@ -46,20 +38,17 @@ def grouped_gemm(
     route_weights: ct.Array | None,
     bias: ct.Array | None,
     preactivations: ct.Array | None,
+    format: ct.Constant[Format],
     config: ct.Constant[GemmConfig],
     tiles: ct.Constant[Tiles],
 ) -> None:
     """Multiplies each block of slots by its expert.
 
-    `x_scales[k, row]` belongs to step `k` of an FP8 input. `preactivations` receives each route's
-    gates and then its ups, for the backward pass.
+    `preactivations` receives each route's gates and then its ups, for the backward pass.
     """
     N, K, ROUTES_PER_ROW, activation = config.n, config.k, config.routes_per_row, config.activation
-    HALVES, scaling = 2 if is_gated(config) else 1, config.scaling
-    BM, BN, BK = config.rows, tiles.columns, tiles.depth
+    HALVES, BM, BN, BK = config.halves, config.rows, tiles.columns, tiles.depth
     TOGETHER, SWAP, LATENCY = tiles.group, tiles.swap, tiles.latency
-    ct.static_assert(x_scales is None or BK == GROUP or K <= BK, "FP8 steps are one group deep")
-    ct.static_assert(scaling is None or BK <= GROUP, "A step has one scale for each column")
     if config.share == TALL_BLOCKS:
         # This launch runs beside that of the plain blocks. It need only not end before it.
         if ct.bid(0) == ct.num_blocks(0) - 1:
@@ -86,48 +75,19 @@ def grouped_gemm(
         offsets, mask = segments(max(route, 0) // ROUTES_PER_ROW, route >= 0, k, BK, K)
         return x.get_raw_memory().load_offset(offsets, mask=mask, latency=LATENCY)
 
-    def by_row(values: ct.Tile) -> ct.Tile:
-        return values[None, :] if SWAP else values[:, None]
-
-    def by_column(values: ct.Tile) -> ct.Tile:
-        return values[:, None] if SWAP else values[None, :]
-
-    def multiply(rows: ct.Tile, w: ct.Tile, acc: ct.Tile) -> ct.Tile:
-        # Hopper's MMA wants 64 rows on its left, which few routes cannot give and weights can.
-        left, right = (w, rows) if SWAP else (rows, w)
-        return ct.mma(left, right.transpose(), acc, use_fast_acc=x_scales is not None)
-
-    def multiply_fp8(
-        m: int, n: int, k: int, expert: int, route: ct.Tile, rows: ct.Tile, w: ct.Tile, acc: ct.Tile
-    ) -> ct.Tile:
-        """The tensor cores add only one step's products. The steps are added in float32."""
-        zeros = ct.zeros(acc.shape, ct.float32)
-        if tiles.serial:
-            # Still zeros. Unless they seem to need `acc`, tileiras overlaps two steps and spills.
-            zeros = ct.where(ct.bid(0) < 0, acc, zeros)
-        products = multiply(rows, w, zeros)
-        if ROUTES_PER_ROW == SORTED:
-            scale = ct.load(x_scales, (k, m), (1, BM), latency=LATENCY).reshape((BM,))
-        else:
-            offsets = k * x_scales.shape[1] + max(route, 0) // ROUTES_PER_ROW
-            scale = x_scales.get_raw_memory().load_offset(offsets)
-        scale = by_row(scale)
-        if scaling.column_stride != 0:
-            scale = by_column(scales_of_step(weight_scales, expert, n, k, config, tiles)) * scale
-        return acc + products * scale
-
     def half_of(acc: ct.Tile, half: int, rows: int) -> ct.Tile:
         """The gates or the ups."""
         shape = (width, rows) if SWAP else (rows, width)
-        if is_paired(config) and SWAP:
+        if config.is_paired and SWAP:
             acc = ct.extract(acc.reshape((width, 2, rows)), (0, half, 0), (width, 1, rows))
-        elif is_paired(config):
+        elif config.is_paired:
             acc = ct.extract(acc.reshape((rows, width, 2)), (0, 0, half), (rows, width, 1))
-        elif is_gated(config):
+        elif config.is_gated:
             acc = ct.extract(acc, (half, 0) if SWAP else (0, half), shape)
         return acc.reshape(shape)
 
-    def finish(m: int, n: int, part: Part, route: ct.Tile, active: bool, acc: ct.Tile) -> None:
+    def finish(at: GemmTile, part: Part, route: ct.Tile, acc: ct.Tile) -> None:
+        m, n, active = at.m, at.n, at.is_active
         halves = tuple(half_of(acc, half, part[1]) for half in ct.static_iter(range(HALVES)))
         if preactivations is not None:
             for half in ct.static_iter(range(HALVES)):
@@ -138,7 +98,7 @@ def grouped_gemm(
                 )
         acc = halves[0] if activation is None else activate(halves, activation)
         if route_weights is not None:
-            acc = acc * by_row(load_floats(route_weights, route, (route >= 0) & active))
+            acc = acc * at.by_row(load_floats(route_weights, route, (route >= 0) & active))
         result = acc.astype(out.dtype).transpose() if SWAP else acc.astype(out.dtype)
         if config.sorted_out:
             view, row = in_slot_order(out, m, part, width)
@@ -169,30 +129,25 @@ def grouped_gemm(
             ct.zeros((BN, part[1]) if SWAP else (part[1], BN), ct.float32)
             for part in ct.static_iter(parts)
         )
-        row, exists = rows_of_expert(indices(0, BN), n, config, tiles)
+        at = GemmTile(
+            weights, weight_scales, x_scales, x.dtype, expert, active, m, n, config, tiles
+        )
+        row, exists = at.rows_of_expert(indices(0, BN))
         # Starting the accumulators from the bias would spill registers.
         if bias is not None:
-            terms = by_column(load_floats(bias, expert * (HALVES * N) + row, active & exists))
+            terms = at.by_column(load_floats(bias, expert * (HALVES * N) + row, active & exists))
         for k in range(ct.where(active, ct.cdiv(K, BK), 0)):
             rows = tuple(
                 load_rows(m, k, parts[i], routes[i]) for i in ct.static_iter(range(len(parts)))
             )
-            w = load_weights(weights, expert, n, k, config, tiles)
-            if x_scales is not None:
-                accs = (multiply_fp8(m, n, k, expert, routes[0], rows[0], w, accs[0]),)
-            else:
-                if scaling is not None:
-                    w = widened(w, weight_scales, expert, n, k, config, tiles).astype(x.dtype)
-                accs = tuple(
-                    multiply(rows[i], w, accs[i]) for i in ct.static_iter(range(len(parts)))
-                )
+            w = format.load(at, k)
+            accs = tuple(
+                format.multiply(at, k, routes[i], rows[i], w, accs[i])
+                for i in ct.static_iter(range(len(parts)))
+            )
         for i in ct.static_iter(range(len(parts))):
-            acc = accs[i]
-            if scaling is not None and scaling.column_stride == 0:
-                live = active & exists if scaling.row_stride != 0 else active
-                scale = load_scales(weight_scales, scaling, expert, row, 0, live)
-                acc = acc * (by_column(scale) if scaling.row_stride != 0 else scale)
-            finish(m, n, parts[i], routes[i], active, acc if bias is None else acc + terms)
+            acc = format.scaled(at, row, exists, accs[i])
+            finish(at, parts[i], routes[i], acc if bias is None else acc + terms)
 
     if config.share == EVERY_BLOCK:
         used = ct.gather(owners, owners.shape[0] - 1, check_bounds=False)

@@ -6,8 +6,8 @@ One block adds up all of an element, in slot order, so the bits never vary.
 import cuda.tile as ct
 
 from ...kernel import tile_kernel
-from ..configs import WeightGradientConfig
-from .addressing import ZERO, Int, indices, load_floats, load_rows
+from ..common.addressing import ZERO, Int, indices, load_floats, load_rows
+from ..common.configs import WeightGradientConfig
 
 RUNS_PER_BLOCK, _RIVALS = 16, 128
 

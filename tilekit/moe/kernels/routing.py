@@ -15,9 +15,9 @@ No step uses atomics, so the order never varies.
 import cuda.tile as ct
 
 from ...kernel import tile_kernel
-from ..configs import TALL_ROWS
-from .addressing import ZERO, Int
-from .chaining import follow_previous
+from ..common.addressing import ZERO, Int
+from ..common.chaining import follow_previous
+from ..common.configs import TALL_ROWS
 
 CHUNK = 128
 SCAN_ROWS, SCAN_COLUMNS = 256, 8

@@ -3,10 +3,10 @@
 import cuda.tile as ct
 
 from ...kernel import tile_kernel
-from ..configs import RouteGradientConfig
+from ..common.addressing import Int, indices, load_floats, load_rows, row_group, store_rows
+from ..common.chaining import follow_previous
+from ..common.configs import RouteGradientConfig
 from .activations import activate, gradients
-from .addressing import Int, indices, load_floats, load_rows, row_group, store_rows
-from .chaining import follow_previous
 
 _TABLES = ("slots", "owners", "experts", "block_rows")
 

@@ -10,11 +10,12 @@ from typing import Any
 import cuda.tile as ct
 
 from ...kernel import tile_kernel
-from ..configs import GROUP, VectorConfig, power_of_two
+from ..common.addressing import indices, load_floats
+from ..common.chaining import follow_previous
+from ..common.configs import VectorConfig, power_of_two
+from ..formats import Format
+from ..formats.loading import VectorRows
 from .activations import activate
-from .addressing import in_eights, indices, load_floats
-from .chaining import follow_previous
-from .weights import load_scales
 
 _MOST_UNROLLED = 12
 _VARYING = ("scales", "bias", "owners", "positions")
@@ -26,39 +27,18 @@ def _expert_of(route: Any, owners: ct.Array, positions: ct.Array, config: Vector
 
 
 def _products(
-    x: ct.Array,
-    x_rows: Any,
-    weights: ct.Array,
-    scales: ct.Array | None,
-    bias: ct.Array | None,
-    expert: Any,
-    first_row: ct.Tile,
-    row: ct.Tile,
-    live: ct.Tile,
-    config: VectorConfig,
+    x: ct.Array, x_rows: Any, at: VectorRows, bias: ct.Array | None, format: Format
 ) -> ct.Tile:
-    """For each lane, a row of `x` times a row of an expert. It has the scales of `first_row`."""
-    K, DEPTH, LANES, scaling = config.k, config.depth, row.shape[0], config.scaling
-    start = (expert.astype(ct.int64) * weights.shape[1] + row) * K
-    if scaling is not None:
-        start = in_eights(start)
+    """For each lane, a row of `x` times a row of an expert."""
+    K, DEPTH, LANES, live = at.config.k, at.config.depth, at.row.shape[0], at.live
+    starts = format.row_starts(at)
 
     def add_step(total: ct.Tile, k: int, is_whole: bool) -> ct.Tile:
         column = indices(k * DEPTH, DEPTH)[None, :]
-        w = load_floats(
-            weights,
-            start[:, None] + column,
-            live[:, None] if is_whole else live[:, None] & (column < K),
-        )
+        mask = live[:, None] if is_whole else live[:, None] & (column < K)
+        w = format.load_rows(at, starts, column, mask)
         own = load_floats(x, x_rows * K + column, None if is_whole else column < K)
-        if scaling is not None and scaling.column_stride != 0:
-            group = indices(k * DEPTH // GROUP, DEPTH // GROUP)[None, :]
-            mask = live[:, None] if is_whole else live[:, None] & (group * GROUP < K)
-            owner = ct.broadcast_to(expert, (LANES,))[:, None]
-            scale = load_scales(scales, scaling, owner, first_row[:, None], group, mask)
-            scale = ct.broadcast_to(scale[:, :, None], (LANES, DEPTH // GROUP, GROUP))
-            own = own * scale.reshape((LANES, DEPTH))
-        return total + w * own
+        return total + w * format.scaled_step(at, k, is_whole, own)
 
     total = ct.zeros((LANES, DEPTH), ct.float32)
     if K // DEPTH <= _MOST_UNROLLED:
@@ -69,11 +49,9 @@ def _products(
             total = add_step(total, k, True)
     if K % DEPTH != 0:
         total = add_step(total, K // DEPTH, False)
-    result = ct.sum(total, axis=1)
-    if scaling is not None and scaling.column_stride == 0:
-        result *= load_scales(scales, scaling, ct.broadcast_to(expert, (LANES,)), row, 0, live)
+    result = format.scaled_sums(at, ct.sum(total, axis=1))
     if bias is not None:
-        result += load_floats(bias, expert * weights.shape[1] + row, live)
+        result += load_floats(bias, at.expert * at.weights.shape[1] + at.row, live)
     return ct.where(live, result, 0.0)
 
 
@@ -81,12 +59,13 @@ def _products(
 def project_and_activate(
     x: ct.Array,
     weights: ct.Array,
-    scales: ct.Array | None,
+    scales: tuple[ct.Array, ...],
     bias: ct.Array | None,
     owners: ct.Array,
     positions: ct.Array,
     out: ct.Array,
     preactivations: ct.Array | None,
+    format: ct.Constant[Format],
     config: ct.Constant[VectorConfig],
 ) -> None:
     """Both outputs have a row for each route."""
@@ -103,7 +82,8 @@ def project_and_activate(
         first_row, row = first + half * N, column + half * N
     live = ct.broadcast_to(expert < weights.shape[0], lane.shape)
     token = route // config.top_k
-    result = _products(x, token, weights, scales, bias, expert, first_row, row, live, config)
+    own = VectorRows(weights, scales, expert, first_row, row, live, config)
+    result = _products(x, token, own, bias, format)
     if preactivations is not None:
         at = (route * HALVES + half) * N + column
         preactivations.get_raw_memory().store_offset(at, result.astype(out.dtype))
@@ -116,12 +96,13 @@ def project_and_activate(
 def project_and_sum(
     x: ct.Array,
     weights: ct.Array,
-    scales: ct.Array | None,
+    scales: tuple[ct.Array, ...],
     bias: ct.Array | None,
     owners: ct.Array,
     positions: ct.Array,
     route_weights: ct.Array,
     out: ct.Array,
+    format: ct.Constant[Format],
     config: ct.Constant[VectorConfig],
 ) -> None:
     """`x` has a row for each route, and `out` one for each token."""
@@ -135,7 +116,8 @@ def project_and_sum(
     weight = load_floats(route_weights, route, live)
     follow_previous()  # which writes only `x`
     first_row = ct.broadcast_to(first, lane.shape)
-    rows = _products(x, route[:, None], weights, scales, bias, expert, first_row, row, live, config)
+    own = VectorRows(weights, scales, expert, first_row, row, live, config)
+    rows = _products(x, route[:, None], own, bias, format)
     rows = rows.astype(out.dtype).astype(ct.float32)
     total = ct.sum((rows * weight).reshape((CHOICES, ROWS)), axis=0).astype(out.dtype)
     column = indices(first, ROWS)

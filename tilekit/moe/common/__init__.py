@@ -1,0 +1,1 @@
+"""What the formats, the kernels and the plans share."""

@@ -1,0 +1,49 @@
+"""Index arithmetic that the kernels share."""
+
+from typing import TypeAlias
+
+import cuda.tile as ct
+
+Int: TypeAlias = ct.Constant[int]
+ZERO = ct.PaddingMode.ZERO
+
+
+def indices(start: int, size: int) -> ct.Tile:
+    return start + ct.arange(size, dtype=ct.int32)
+
+
+def row_group() -> int:
+    """Which rows this block has, in a grid from `tall_grid`. It may be past the last."""
+    return ct.bid(2) * ct.num_blocks(1) + ct.bid(1)
+
+
+def segments(
+    rows: ct.Tile, live: ct.Tile, tile: int, width: int, row_length: int
+) -> tuple[ct.Tile, ct.Tile]:
+    """Offsets and mask of one tile of columns in each of the rows.
+
+    With a constant `row_length` the compiler sees that the rows are aligned. It then copies them
+    16 bytes at a time and pipelines the gather, which is otherwise several times slower.
+    """
+    columns, live = indices(tile * width, width)[None, :], live[:, None]
+    mask = live if row_length % width == 0 else live & (columns < row_length)
+    return (rows * row_length)[:, None] + columns, mask
+
+
+def load_rows(
+    array: ct.Array, rows: ct.Tile, live: ct.Tile, tile: int, width: int, row_length: int
+) -> ct.Tile:
+    """Rows that are not live read as zeros. A workspace may have over 2^31 elements."""
+    offsets, mask = segments(rows.astype(ct.int64), live, tile, width, row_length)
+    return array.get_raw_memory().load_offset(offsets, mask=mask)
+
+
+def store_rows(
+    array: ct.Array, rows: ct.Tile, live: ct.Tile, tile: int, values: ct.Tile, row_length: int
+) -> None:
+    offsets, mask = segments(rows.astype(ct.int64), live, tile, values.shape[1], row_length)
+    array.get_raw_memory().store_offset(offsets, values.astype(array.dtype), mask=mask)
+
+
+def load_floats(array: ct.Array, offsets: ct.Tile, mask: ct.Tile | None) -> ct.Tile:
+    return array.get_raw_memory().load_offset(offsets, mask=mask).astype(ct.float32)

@@ -1,0 +1,120 @@
+"""The constants of each MoE kernel."""
+
+from dataclasses import dataclass
+
+from ..activation import Activation
+
+SORTED = 0
+"""As `routes_per_row`: the input has a row for each slot."""
+ALIGNED = 8
+"""16-bit elements in 16 bytes. Rows of another length cannot be copied asynchronously."""
+FULL_ROWS, TALL_ROWS = 128, 160
+"""A tall tile covers a full block and the few routes that overflow it."""
+EVERY_BLOCK, PLAIN_BLOCKS, TALL_BLOCKS = "every", "plain", "tall"
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Tuned ones are stored, so a new field needs a default."""
+
+    columns: int
+    depth: int
+    occupancy: int
+    warps: int | None = None
+    swap: bool = False
+    persistent: bool = False
+    latency: int | None = None
+    group: int = 1
+    chained: bool = False
+    """It starts while the kernel ahead of it still runs. That slows a persistent one down."""
+    serial: bool = False
+    """Where each step has sums of its own, they are added up before the next step begins."""
+
+
+@dataclass(frozen=True)
+class GemmConfig:
+    """Every constant of one grouped GEMM but its tiles and its format of weights."""
+
+    n: int
+    k: int
+    routes_per_row: int
+    sorted_out: bool
+    activation: Activation | None
+    """If it is gated, an expert has 2 * n rows."""
+    transposed: bool
+    """An expert is stored with k as its first axis."""
+    rows: int
+    """The slots in a block."""
+    share: str
+    """Which blocks this launch multiplies."""
+
+    @property
+    def is_gated(self) -> bool:
+        return self.activation is not None and self.activation.gated
+
+    @property
+    def is_interleaved(self) -> bool:
+        return self.activation is not None and self.activation.interleaved
+
+    @property
+    def is_paired(self) -> bool:
+        """Each gate lies beside its up in a tile. Otherwise all its gates come before its ups."""
+        return self.is_interleaved and self.transposed
+
+    @property
+    def halves(self) -> int:
+        return 2 if self.is_gated else 1
+
+
+@dataclass(frozen=True)
+class VectorConfig:
+    """A block has `rows` rows of each matrix, and goes through them `depth` columns at a time."""
+
+    n: int
+    k: int
+    top_k: int
+    activation: Activation | None
+    block_rows: int
+    rows: int
+    depth: int
+
+
+@dataclass(frozen=True)
+class WeightGradientConfig:
+    """An expert's gradient is stored as [m, n]. A tile has `rows` of them."""
+
+    m: int
+    n: int
+    rows: int
+    tiles: Tiles
+
+
+@dataclass(frozen=True)
+class RouteGradientConfig:
+    """A block goes through `slots` rows of length `n`, `width` columns at a time."""
+
+    n: int
+    out_features: int
+    routes_per_row: int
+    activation: Activation | None
+    slots: int
+    width: int
+    weighs: bool
+    """The rows for the weights' gradient get their route weights here."""
+
+
+@dataclass(frozen=True)
+class GatingConfig:
+    """A block has `tokens` rows. Lanes are the experts and the choices, up to a power of two."""
+
+    experts: int
+    top_k: int
+    scoring: str
+    renormalize: bool
+    tokens: int
+    expert_lanes: int
+    choice_lanes: int
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

@@ -1,0 +1,167 @@
+"""Format, which says all that differs between formats of weights, and Stack, one argument."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import cuda.tile as ct
+
+from ...arrays import View
+from ...arrays.torch_state import needs_op
+from ...ops.plan import Named, Plan, Spec
+from ..common.addressing import load_floats
+from ..common.sorting import Sorting
+from .loading import GemmTile, VectorRows
+
+FORMATS: dict[str, type["Format"]] = {}
+
+
+@dataclass(frozen=True)
+class Stack:
+    """An argument of weights that has been checked. Operations hold it, so it is stored."""
+
+    name: str
+    format_name: str
+    values: Spec
+    """Its shape counts weights, as [experts, n, k], and its dtype is that of the array."""
+    transposed: bool = False
+    """Each expert is stored as [k, n]."""
+    scales: tuple[Spec, ...] = ()
+    is_reversed: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def format(self) -> "Format":
+        return FORMATS[self.format_name].of(self)
+
+    def reversed(self) -> "Stack":
+        """The same memory, as the weights that take a gradient back."""
+        experts, n, k = self.shape
+        values = replace(self.values, shape=(experts, k, n))
+        return replace(
+            self, values=values, transposed=not self.transposed, is_reversed=not self.is_reversed
+        )
+
+
+@dataclass(frozen=True)
+class Format:
+    """The class checks an argument. An instance plans for one Stack, and is a constant of the
+    kernels, whose loaders are its methods. The defaults are those of plain 16-bit weights."""
+
+    name: ClassVar[str]
+    """Manifests and exported programs hold it."""
+    public_class: ClassVar[Any] = None
+    """A frozen dataclass of arrays."""
+    parts: ClassVar[tuple[str, ...]] = ("values",)
+    """Its fields: the values, and then at most two arrays of scales."""
+    own_dtypes: ClassVar[tuple[str, ...]] = ()
+    """Values of one of these, passed bare, were meant for this format."""
+    is_trainable: ClassVar[bool] = False
+    bits: ClassVar[int] = 16
+    most_vector_weights: ClassVar[float] = math.inf
+    """With more to multiply in a decoding step, tensor cores are faster."""
+
+    def __init_subclass__(cls) -> None:
+        FORMATS[cls.name] = cls
+
+    # At the public call
+
+    @classmethod
+    def arrays_of(cls, weights: Any) -> tuple[Any, ...]:
+        return tuple([getattr(weights, part) for part in cls.parts])
+
+    @classmethod
+    def from_arrays(cls, arrays: Sequence[Any]) -> Any:
+        """The public object, without its checks, which every call makes anyway."""
+        if needs_op(arrays[0]):
+            return cls.public_class(*arrays[: len(cls.parts)])
+        vars(weights := object.__new__(cls.public_class)).update(
+            zip(cls.parts, arrays, strict=False)
+        )
+        return weights
+
+    @classmethod
+    def check(cls, name: str, weights: Any, dtypes: tuple[str, ...]) -> tuple[Stack, list[View]]:
+        """`dtypes` are those that the rows may have. The views are named by `names_for`."""
+        raise NotImplementedError
+
+    @classmethod
+    def names_for(cls, name: str) -> list[str]:
+        return [name, *(f"{name}.{part}" for part in cls.parts[1:])]
+
+    # In a plan
+
+    @classmethod
+    def of(cls, stack: Stack) -> Self:
+        return cls()
+
+    def arrays(self, plan: Plan, stack: Stack, *shape: int) -> tuple[Named, tuple[Named, ...]]:
+        """The values and the scales. A kernel would like to see the weights in that `shape`."""
+        values, *scales = self.names_for(stack.name)
+        return plan.array(values, stack.values, *shape), (*map(plan.array, scales, stack.scales),)
+
+    def prepare_rows(
+        self, plan: Plan, sorting: Sorting, x: Named, routes_per_row: int
+    ) -> tuple[Named, Named | None, int]:
+        """The rows that the GEMM takes, their scales, and their `routes_per_row`."""
+        return x, None, routes_per_row
+
+    @property
+    def traits(self) -> tuple[str, ...]:
+        """Its part of a GEMM's Problem. They are stored, and tables of tiles name them."""
+        return ()
+
+    @property
+    def suits_vectors(self) -> bool:
+        return True
+
+    @property
+    def most_scattered_rows(self) -> int:
+        """A layer's second GEMM scatters blocks up to this height, and stores taller ones whole."""
+        return 64
+
+    @property
+    def accumulators(self) -> int:
+        return 1
+
+    @property
+    def searched_depths(self) -> tuple[int, ...]:
+        return 64, 128
+
+    def takes_depth(self, depth: int, k: int) -> bool:
+        return True
+
+    # In the GEMM
+
+    def load(self, at: GemmTile, k: int) -> ct.Tile:
+        """The weights of step `k`, as `multiply` takes them."""
+        return at.load_elements(k)
+
+    def multiply(
+        self, at: GemmTile, k: int, route: ct.Tile, rows: ct.Tile, w: ct.Tile, acc: ct.Tile
+    ) -> ct.Tile:
+        return at.mma(rows, w, acc)
+
+    def scaled(self, at: GemmTile, row: Any, exists: Any, acc: ct.Tile) -> ct.Tile:
+        """The finished sums, with any scales that do not vary along k."""
+        return acc
+
+    # In the matrix-vector kernels
+
+    def row_starts(self, at: VectorRows) -> ct.Tile:
+        return at.starts()
+
+    def load_rows(self, at: VectorRows, starts: ct.Tile, column: ct.Tile, mask: ct.Tile) -> ct.Tile:
+        """As float32 [lanes, depth]."""
+        return load_floats(at.weights, starts[:, None] + column, mask)
+
+    def scaled_step(self, at: VectorRows, k: int, is_whole: bool, x: ct.Tile) -> ct.Tile:
+        """Step `k` of the input, with any scales that vary along k."""
+        return x
+
+    def scaled_sums(self, at: VectorRows, sums: ct.Tile) -> ct.Tile:
+        return sums

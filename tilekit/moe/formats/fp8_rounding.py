@@ -1,0 +1,196 @@
+"""Rounds rows and weights to FP8, with scales that bring each group's largest value to 448."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import cuda.tile as ct
+
+from ...core.backend import LARGEST_GRID, LARGEST_GRID_SIDE
+from ...errors import ArgumentError
+from ...kernel import tile_kernel
+from ...ops.operation import Operation
+from ...ops.plan import Named, Plan, Spec
+from ...ops.running import Request, Runner
+from ..common import checks
+from ..common.addressing import ZERO, Int, indices, load_rows, segments
+from ..common.chaining import follow_previous
+from ..common.configs import SORTED
+from ..common.sorting import BLOCK_TABLES, Sorting
+from . import dense
+
+FP8 = "float8_e4m3fn"
+GROUP = 128
+"""The elements of a row that share one scale, and the side of a block of weights that does."""
+GRANULARITIES = ("block", "channel", "expert")
+_WITHOUT_FP8 = ("sm_80", "sm_86", "sm_87", "sm_88")
+_WEIGHT_ROWS, _INPUT_ROWS, _INPUT_GROUPS = 32, 16, 2
+_MOST_GATHERED_ROWS = 32
+"""Taller tiles gain more from TMA than a sorted copy of the input costs."""
+_LARGEST = 448.0
+_LEAST_SCALE = 2.0**-126
+"""That of a group of zeros. Its reciprocal is finite."""
+
+
+def scales_shape(stack: tuple[int, ...], per: str) -> tuple[int, ...]:
+    experts, n, k = stack
+    if per == "block":
+        return experts, -(-n // GROUP), -(-k // GROUP)
+    return (experts, n) if per == "channel" else (experts,)
+
+
+def require_fp8(plan: Plan, name: str) -> None:
+    if (architecture := plan.machine.architecture) in _WITHOUT_FP8:
+        raise ArgumentError(
+            f"Argument `{name}` needs FP8, which cuTile does not have on {architecture}. Use"
+            " bfloat16 or float16 weights there, or a GPU of sm_89 or newer."
+        )
+
+
+def check(weights: Any, per: Any) -> Request:
+    if per not in GRANULARITIES:
+        raise ArgumentError(f"Argument `per` is {per!r}. Pass 'block', 'channel' or 'expert'.")
+    stack, views = dense.checked("weights", checks.stack("weights", weights))
+    checks.count("len(weights)", stack.shape[0], LARGEST_GRID_SIDE)
+    return Request(Quantize(stack.values, stack.transposed, per), 1, views)
+
+
+quantize = Runner(check)
+
+
+@dataclass(frozen=True)
+class Quantize(Operation):
+    name = "moe.quantize"
+    weights: Spec
+    transposed: bool
+    per: str
+
+    def fill(self, plan: Plan, tokens: int) -> None:
+        require_fp8(plan, "weights")
+        experts, n, k = self.weights.shape
+        shape = scales_shape(self.weights.shape, self.per)[1:]
+        stored = (experts, k, n) if self.transposed else (experts, n, k)
+        plan.launch(
+            quantize_weights,
+            (-(-n // _WEIGHT_ROWS) if self.per == "channel" else math.prod(shape), experts),
+            plan.array("weights", self.weights, *stored),
+            plan.array("values", FP8, experts, n, k),
+            plan.array("scales", "float32", experts, *shape),
+            self.transposed,
+            _WEIGHT_ROWS,
+            1 + len(shape),
+            early=False,
+        )
+
+
+def round_rows(
+    plan: Plan, sorting: Sorting, x: Named, routes_per_row: int
+) -> tuple[Named, Named, int]:
+    """The rows in FP8, their scales, and their `routes_per_row`."""
+    height, k = plan.arrays[x].shape
+    is_sorted = routes_per_row == SORTED or sorting.rows > _MOST_GATHERED_ROWS
+    height, groups = sorting.slots if is_sorted else height, -(-k // GROUP)
+    values = plan.workspace(f"{x}_in_fp8", FP8, height, k)
+    # A multiple of 16, or the token count would show in the key.
+    scales = plan.workspace(f"{x}_scales", "float32", groups, -(-height // 16) * 16)
+    together = _INPUT_GROUPS if groups % _INPUT_GROUPS == 0 else 1
+    count = -(-height // _INPUT_ROWS)
+    grid = min(count, LARGEST_GRID), groups // together, -(-count // LARGEST_GRID)
+    order = (*BLOCK_TABLES, k, routes_per_row, sorting.rows) if is_sorted else (None, None, k, 1, 1)
+    plan.launch(quantize_rows, grid, x, values, scales, *order, _INPUT_ROWS, together)
+    return values, scales, SORTED if is_sorted else routes_per_row
+
+
+def in_eights(offsets: ct.Tile) -> ct.Tile:
+    """The same offsets, which the compiler then takes for multiples of 8 and not of 16.
+
+    A thread so has 8 FP8 elements, as it has 8 of a 16-bit tile, and none goes to another thread.
+    """
+    return offsets + (ct.bid(0) >> 31) * 8
+
+
+def _scale_for(largest: ct.Tile) -> ct.Tile:
+    return max(largest / _LARGEST, _LEAST_SCALE)
+
+
+@tile_kernel(do_not_specialize=("slots", "owners"), num_worker_warps=4)
+def quantize_rows(
+    x: ct.Array,
+    values: ct.Array,
+    scales: ct.Array,
+    slots: ct.Array | None,
+    owners: ct.Array | None,
+    K: Int,
+    ROUTES_PER_ROW: Int,
+    BLOCK_ROWS: Int,
+    ROWS: Int,
+    GROUPS: Int,
+) -> None:
+    """`scales[group, row]` belongs to 128 of a row's values.
+
+    With `slots`, the results are in slot order, and the padding of the blocks in use is zeros.
+    """
+    follow_previous()
+    # Blocks that run together have the same columns, so each of `x`'s is read from memory once.
+    tile = ct.bid(2) * ct.num_blocks(0) + ct.bid(0)
+    row = indices(tile * ROWS, ROWS)
+    source, live = row, row < values.shape[0]
+    if slots is not None:
+        route = ct.gather(slots, row, padding_value=-1)
+        if tile // (BLOCK_ROWS // ROWS) >= ct.gather(owners, owners.shape[0] - 1):
+            return
+        live = route >= 0
+        if ROUTES_PER_ROW != SORTED:
+            source = max(route, 0) // ROUTES_PER_ROW
+    exists, first = row < values.shape[0], ct.bid(1) * GROUPS
+    groups = tuple(
+        load_rows(x, source, live, first + i, GROUP, K) for i in ct.static_iter(range(GROUPS))
+    )
+    for i in ct.static_iter(range(GROUPS)):
+        own = groups[i].astype(ct.float32)
+        scale = _scale_for(ct.max(ct.abs(own), axis=1, keepdims=True))
+        offsets, mask = segments(row.astype(ct.int64), exists, first + i, GROUP, K)
+        rounded = (own * (1 / scale)).astype(values.dtype)
+        values.get_raw_memory().store_offset(in_eights(offsets), rounded, mask=mask)
+        at = (first + i).astype(ct.int64) * scales.shape[1] + row[:, None]
+        scales.get_raw_memory().store_offset(at, scale, mask=exists[:, None])
+
+
+@tile_kernel(do_not_specialize="scales")
+def quantize_weights(
+    weights: ct.Array,
+    values: ct.Array,
+    scales: ct.Array,
+    TRANSPOSED: ct.Constant[bool],
+    ROWS: Int,
+    RANK: Int,
+) -> None:
+    """A block has the weights of one scale, or with a scale for each row `ROWS` rows."""
+    expert, (_, n, k) = ct.bid(1), values.shape
+    top, left, down, across = 0, 0, ct.cdiv(n, ROWS), ct.cdiv(k, GROUP)
+    if RANK == 3:
+        top, left = ct.bid(0) // across * (GROUP // ROWS), ct.bid(0) % across
+        down, across = min(GROUP // ROWS, down - top), 1
+    elif RANK == 2:
+        top, down = ct.bid(0), 1
+
+    def index(step: int) -> tuple[int, int, int]:
+        return expert, top + step // across, left + step % across
+
+    def load(step: int) -> ct.Tile:
+        order = (0, 2, 1) if TRANSPOSED else "C"
+        own = ct.load(weights, index(step), (1, ROWS, GROUP), order=order, padding_mode=ZERO)
+        return own.astype(ct.float32)
+
+    largest = ct.zeros((1, ROWS, GROUP), ct.float32)
+    for step in range(down * across):
+        largest = max(largest, ct.abs(load(step)))
+    if RANK == 2:
+        scale = _scale_for(ct.max(largest, axis=2, keepdims=True))
+        ct.store(scales, (expert, top), scale.reshape((1, ROWS)))
+    else:
+        scale = _scale_for(ct.max(largest))
+        at = expert * ct.num_blocks(0) + ct.bid(0)
+        scales.get_raw_memory().store_offset(at, scale)
+    for step in range(down * across):
+        ct.store(values, index(step), (load(step) / scale).astype(values.dtype))

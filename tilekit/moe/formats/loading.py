@@ -1,0 +1,92 @@
+"""Inside a kernel: which weights a block multiplies. A format's loaders take one of these."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cuda.tile as ct
+
+from ..common.addressing import ZERO, indices
+from ..common.configs import GemmConfig, Tiles, VectorConfig
+
+
+@dataclass(frozen=True)
+class GemmTile:
+    """Block `m` of the slots, times tile `n` of the columns of its expert."""
+
+    weights: ct.Array
+    scales: tuple[ct.Array, ...]
+    x_scales: Any
+    """What the format's `prepare_rows` gave."""
+    x_dtype: ct.DType
+    expert: int
+    is_active: bool
+    m: int
+    n: int
+    config: GemmConfig
+    tiles: Tiles
+
+    def by_row(self, values: ct.Tile) -> ct.Tile:
+        return values[None, :] if self.tiles.swap else values[:, None]
+
+    def by_column(self, values: ct.Tile) -> ct.Tile:
+        return values[:, None] if self.tiles.swap else values[None, :]
+
+    def mma(self, rows: ct.Tile, w: ct.Tile, acc: ct.Tile, is_fast: bool = False) -> ct.Tile:
+        # Hopper's MMA wants 64 rows on its left, which few routes cannot give and weights can.
+        left, right = (w, rows) if self.tiles.swap else (rows, w)
+        return ct.mma(left, right.transpose(), acc, use_fast_acc=is_fast)
+
+    def rows_of_expert(self, lane: Any) -> tuple[Any, Any]:
+        """The row of the expert's matrix behind some columns, and whether it exists."""
+        config, n, N = self.config, self.n, self.config.n
+        width = self.tiles.columns // config.halves
+        if config.is_paired or not config.is_gated:
+            row = n * self.tiles.columns + lane
+            exists = row < config.halves * N
+        else:
+            column, half = n * width + lane % width, lane // width
+            row = column * 2 + half if config.is_interleaved else column + half * N
+            exists = column < N
+        return row, True if N % width == 0 else exists
+
+    def load_elements(self, k: int) -> ct.Tile:
+        """Step `k` as [columns, depth], from an array that has an element for each weight."""
+        weights, expert, n, config = self.weights, self.expert, self.n, self.config
+        BN, BK, LATENCY = self.tiles.columns, self.tiles.depth, self.tiles.latency
+
+        def load(index: tuple[int, ...], shape: tuple[int, ...], order: Any = "C") -> ct.Tile:
+            return ct.load(weights, index, shape, order=order, padding_mode=ZERO, latency=LATENCY)
+
+        if not config.transposed and config.is_gated:
+            order = (0, 2, 1, 3) if config.is_interleaved else "C"
+            w = load((expert, 0, n, k), (1, 2, BN // 2, BK), order).reshape((BN, BK))
+        elif not config.transposed:
+            w = load((expert, n, k), (1, BN, BK)).reshape((BN, BK))
+        elif config.is_paired or not config.is_gated:
+            w = load((expert, k, n), (1, BK, BN)).reshape((BK, BN)).transpose()
+        else:  # by TMA, this tile would reach the MMA through registers
+            row, exists = self.rows_of_expert(indices(0, BN))
+            depth = indices(k * BK, BK)[:, None]
+            own = weights.slice(0, expert, expert + 1).get_raw_memory()
+            mask = exists if config.k % BK == 0 else exists & (depth < config.k)
+            w = own.load_offset(
+                depth * (2 * config.n) + row, mask=mask, latency=LATENCY
+            ).transpose()
+        return w
+
+
+@dataclass(frozen=True)
+class VectorRows:
+    """For each lane, one `row` of one `expert`. A few rows from `first_row` on share scales."""
+
+    weights: ct.Array
+    scales: tuple[ct.Array, ...]
+    expert: Any
+    first_row: ct.Tile
+    row: ct.Tile
+    live: ct.Tile
+    config: VectorConfig
+
+    def starts(self) -> ct.Tile:
+        """How many weights of the stack come before each row."""
+        return (self.expert.astype(ct.int64) * self.weights.shape[1] + self.row) * self.config.k

@@ -1,0 +1,1 @@
+"""The MoE calls under torch: autograd, ops, several ranks, and transformers."""

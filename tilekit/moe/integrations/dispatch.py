@@ -1,0 +1,44 @@
+"""Sends each call to a torch op, to autograd, or straight to the kernels. It needs no torch."""
+
+from typing import Any
+
+from ...arrays.torch_state import is_recorded, is_tensor, needs_op
+from ..plans import gating, passes, routing
+from ..plans.call import Call
+
+
+def gate(logits: Any, top_k: Any, scoring: Any, renormalize: Any, stream: Any) -> tuple[Any, Any]:
+    if needs_op(logits):
+        from . import torch_tracing
+
+        return torch_tracing.gate(logits, top_k, scoring, renormalize, stream)
+    if is_recorded((logits,)):
+        from . import torch_autograd
+
+        return torch_autograd.gate(logits, top_k, scoring, renormalize, stream)
+    return gating.forward(logits, top_k, scoring, renormalize, stream)
+
+
+def route(ids: Any, experts: Any, stream: Any = None) -> routing.Routes:
+    if needs_op(ids):
+        from . import torch_tracing
+
+        return torch_tracing.route(ids, experts, stream)
+    return routing.route(ids, experts, stream)
+
+
+def perform(call: Call, out: Any = None, stream: Any = None) -> Any:
+    if needs_op(call.operands.input):
+        from . import torch_tracing
+
+        return torch_tracing.perform(call, out, stream)
+    is_torch = is_tensor(call.operands.input) and (out is None or is_tensor(out))
+    if is_torch and (
+        is_recorded(call.operands.arrays())
+        or (out is not None and out.grad_fn and is_recorded([out]))
+    ):
+        from . import torch_autograd
+
+        return torch_autograd.perform(call, out, stream)
+    results = passes.forward(call, out, stream=stream).arrays
+    return results["out"] if out is None else out

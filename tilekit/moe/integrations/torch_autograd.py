@@ -1,0 +1,106 @@
+"""The MoE calls under eager autograd, where a Function costs the host less than an op does."""
+
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core import modes
+from ...ops import torch_op
+from ..plans import gating, passes
+from ..plans.call import Call, Operands
+from . import torch_passes
+
+_NO_OPERANDS = Operands(None, None, None, None)
+_FREED = "tilekit: a backward pass has freed this graph"
+
+
+def perform(call: Call, out: Tensor | None, stream: Any) -> Tensor:
+    torch_passes.refuse_frozen_formats(call)
+    if out is not None:
+        passes.check_forward(call, out)
+    with torch_op.made_current(stream, call.operands.input):
+        result = _Experts.apply(call, stream, *call.operands)
+        if out is None:
+            return result
+        if out._is_view() and result.grad_fn:
+            result.grad_fn.register_prehook(partial(_note_if_freed, weakref.ref(out._base)))
+        _without_history(out).copy_(result)
+        return out
+
+
+def _without_history(out: Tensor) -> Tensor:
+    """A reused output would chain every call's graph to the one before.
+
+    A slice shares its history with the rest of its buffer, which needs it until it is freed.
+    """
+    if not out._is_view():
+        return out.detach_() if out.grad_fn else out
+    if out._base.grad_fn and _FREED in out._base.grad_fn.metadata:
+        return out._base.detach_().as_strided(out.shape, out.stride(), out.storage_offset())
+    return out
+
+
+def _note_if_freed(buffer: "weakref.ref[Tensor]", gradients: Any) -> None:
+    is_kept = torch._C._autograd._get_current_graph_task_keep_graph()
+    if not is_kept and (whole := buffer()) is not None and whole.grad_fn:
+        whole.grad_fn.metadata[_FREED] = True
+
+
+def gate(
+    logits: Tensor, top_k: int, scoring: str, renormalize: bool, stream: Any
+) -> tuple[Tensor, Tensor]:
+    with torch_op.made_current(stream, logits):
+        return _Gating.apply(logits, top_k, scoring, renormalize, stream)
+
+
+def forward_and_save(ctx: Any, call: Call, wanted: Sequence[bool], stream: Any) -> Tensor:
+    result, preactivations = torch_passes.forward(call, stream)
+    ctx.formats, arrays = call.operands.flattened()
+    if not torch_passes.needs_input(call.kind, wanted, preactivations is not None):
+        arrays = None, *arrays[1:]
+    ctx.save_for_backward(preactivations, *[x if isinstance(x, Tensor) else None for x in arrays])
+    ctx.others = [None if isinstance(x, Tensor) else x for x in arrays]
+    ctx.call, ctx.modes = call._replace(operands=_NO_OPERANDS), modes.current.get()
+    return result
+
+
+def backward_from_saved(ctx: Any, gradient: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+    torch_op.refuse_second_order("tilekit.moe")
+    preactivations, *tensors = ctx.saved_tensors
+    arrays = [other if own is None else own for own, other in zip(tensors, ctx.others, strict=True)]
+    call = ctx.call._replace(operands=Operands.unflattened(ctx.formats, arrays))
+    with torch_op.as_in_forward(ctx.modes):
+        return torch_passes.backward(call, gradient, preactivations, wanted)
+
+
+class _Experts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, stream: Any, *operands: Any) -> Tensor:
+        return forward_and_save(ctx, call, ctx.needs_input_grad[2:], stream)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *backward_from_saved(ctx, gradient, ctx.needs_input_grad[2:])
+
+
+class _Gating(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, top_k: int, scoring: str, renormalize: bool, stream: Any
+    ) -> tuple[Tensor, Tensor]:
+        ids, weights = gating.forward(logits, top_k, scoring, renormalize, stream)
+        ctx.save_for_backward(logits, ids, weights)
+        ctx.options, ctx.modes = (scoring, renormalize), modes.current.get()
+        return ids, weights
+
+    @staticmethod
+    def backward(ctx: Any, _: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        torch_op.refuse_second_order("tilekit.moe")
+        with torch_op.as_in_forward(ctx.modes):
+            logits, ids, weights = ctx.saved_tensors
+            gradient = gating.backward(logits, ids, weights, upstream, *ctx.options)
+        return gradient, None, None, None, None

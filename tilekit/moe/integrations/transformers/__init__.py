@@ -1,0 +1,1 @@
+"""`experts_implementation="tilekit"` for the models of transformers."""

@@ -1,0 +1,89 @@
+"""The launches that the matmul and the layer share, each with its tiles and its grid."""
+
+from dataclasses import replace
+
+from ...core.backend import LARGEST_GRID
+from ...kernel import TileKernel
+from ...ops.plan import Named, Plan, tall_grid
+from ..activation import Activation
+from ..common.configs import EVERY_BLOCK, PLAIN_BLOCKS, TALL_BLOCKS, GemmConfig, Tiles
+from ..common.sorting import BLOCK_TABLES
+from ..formats import Stack
+from ..kernels import rows as row_kernels
+from ..kernels.gemm import grouped_gemm
+from ..tiles import shipped, stored
+from ..tiles.problem import Problem
+from .routed import Gemm, RoutedPlan
+
+_SUM_TOKENS, _SUM_WIDTH = 4, 256
+
+
+def spread(
+    plan: Plan, kernel: TileKernel, tiles: Tiles, count: int
+) -> tuple[TileKernel, Tiles, int]:
+    """The kernel with its hints, its tiles and its grid, for `count` tiles of output."""
+    if tiles.persistent or count > LARGEST_GRID:
+        tiles = replace(tiles, persistent=True)
+        count = min(count, plan.machine.multiprocessors * tiles.occupancy)
+    hinted = kernel.replace_hints(occupancy=tiles.occupancy, num_worker_warps=tiles.warps)
+    return hinted, tiles, count
+
+
+def count_tiles(problem: Problem, tiles: Tiles, blocks: int) -> int:
+    return blocks * -(-problem.height // tiles.columns)
+
+
+def grouped(
+    plan: RoutedPlan,
+    *,
+    x: Named,
+    stack: Stack,
+    out: Named,
+    routes_per_row: int,
+    sorted_out: bool = False,
+    bias: Named | None = None,
+    scales: Named | None = None,
+    activation: Activation | None = None,
+    preactivations: Named | None = None,
+) -> None:
+    (experts, height, k), (_, rows, blocks, has_queue) = stack.shape, plan.sorting
+    n = height // 2 if activation and activation.gated else height
+    axes: tuple[int, ...] = (height,) if n == height else (2, n)
+    if activation and activation.interleaved:
+        axes = (height,) if stack.transposed else (n, 2)
+    as_stored = (k, *axes) if stack.transposed else (*axes, k)
+    format, architecture = stack.format, plan.machine.architecture
+    weights = format.arrays(plan, stack, experts, *as_stored)
+    x, x_scales, routes_per_row = format.prepare_rows(plan, plan.sorting, x, routes_per_row)
+    layout = n, k, routes_per_row, sorted_out, activation, stack.transposed, rows
+    facts = format, blocks, preactivations is not None, plan.arrays[out].dtype
+    tall = Problem.of(GemmConfig(*layout, TALL_BLOCKS), *facts)
+    has_tall_blocks = has_queue and shipped.for_gemm(architecture, tall)
+    for share in (PLAIN_BLOCKS, TALL_BLOCKS) if has_tall_blocks else (EVERY_BLOCK,):
+        config, problem = GemmConfig(*layout, share), tall._replace(share=share)
+        tuned = stored.for_gemm(plan.machine, problem, format)
+        tiles = tuned or shipped.for_gemm(architecture, problem)
+        assert tiles, problem
+        most = min(blocks // 2, experts + 1) if share == TALL_BLOCKS else blocks
+        kernel, tiles, grid = spread(plan, grouped_gemm, tiles, count_tiles(problem, tiles, most))
+        tables = *BLOCK_TABLES, None if share == EVERY_BLOCK else Named("queue")
+        arrays = x, x_scales, *weights, out, *tables, scales, bias, preactivations
+        early = tiles.chained or share != EVERY_BLOCK
+        plan.launch(kernel, (grid,), *arrays, format, config, tiles, early=early)
+        plan.gemms.append(Gemm(problem, arrays, format, config, tiles, most))
+
+
+def sum_routes(
+    plan: RoutedPlan,
+    *,
+    rows: Named,
+    is_sorted: bool,
+    scales: Named | None,
+    out: Named,
+    routes_per_row: int,
+) -> None:
+    height, width = plan.arrays[out].shape
+    grid = tall_grid(-(-width // _SUM_WIDTH), height, _SUM_TOKENS)
+    tables = Named("positions"), Named("owners"), plan.experts, plan.sorting.rows
+    constants = is_sorted, width, routes_per_row, _SUM_TOKENS, _SUM_WIDTH
+    plan.launch(row_kernels.sum_routes, grid, rows, scales, out, *tables, *constants)

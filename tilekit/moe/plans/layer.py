@@ -1,0 +1,233 @@
+"""A whole layer and its backward pass: the checks and the launches."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from ... import symbolic
+from ...core.backend import LARGEST_GRID
+from ...errors import ArgumentError
+from ...ops.plan import Named, Spec
+from ...ops.running import Request
+from ..activation import SWIGLU, Activation, is_finite
+from ..common import checks
+from ..common.configs import ALIGNED, SORTED, VectorConfig
+from ..formats import Stack
+from ..kernels import vectors
+from ..tiles import shipped
+from . import gemm
+from .call import Call, bias_spec, out_spec, row_dtypes
+from .gradients import BackwardPass
+from .routed import RoutedOperation, RoutedPlan
+
+_MOST_VECTOR_ROUTES = 32
+_CACHED_WEIGHTS = 64 << 20
+"""With no more to multiply, launches cost more than reading some of them twice."""
+
+
+def check(call: Call, out: Any, for_training: bool) -> Request:
+    (tokens, top_k, experts, *_), given = call.routes, call.operands
+    activation = symbolic.concrete(call.activation)
+    gate_up, gate_up_views = call.stack("weights")
+    down, down_views = call.stack("down_weights", row_dtypes(gate_up))
+    (_, width, inner), (_, height, hidden) = down.shape, gate_up.shape
+    if height != (2 * inner if activation.gated else inner):
+        rows = "2 * inner" if activation.gated else "inner"
+        raise ArgumentError(
+            f"Argument `gate_up_weights` has shape {gate_up.shape} and `down_weights` has"
+            f" {down.shape}. Pass [experts, {rows}, hidden] and [experts, out_features, inner]."
+            " Pass weights that are stored the other way round as weights.mT."
+        )
+    reason = "the routing's tokens, by in_features of `gate_up_weights`"
+    x = checks.rows("input", given.input, row_dtypes(gate_up, down), (tokens, hidden), reason)
+    scales = checks.route_weights(given.route_weights, x.dtype, tokens, top_k)
+    bias = checks.bias("gate_up_bias", given.bias, gate_up.name, gate_up.shape, x.dtype)
+    down_bias = checks.bias("down_bias", given.down_bias, down.name, down.shape, x.dtype)
+    views = [view for view in (x, *gate_up_views, *down_views, scales, bias, down_bias) if view]
+    result = checks.output(out, (tokens, width), views)
+    checks.fits_i32("The element count of the routed rows", tokens * top_k * max(inner, width))
+    # A limit of 7 and one of 7.0 must give the same kernels.
+    floats: Any = {name: float(n) for name, n in vars(activation).items() if is_finite(n)}
+    operation = (TrainingLayer if for_training else Layer)(
+        top_k,
+        experts,
+        input=Spec.of(x, batched=True),
+        gate_up_weights=gate_up,
+        down_weights=down,
+        out=out_spec(result, width, x.dtype),
+        gate_up_bias=bias_spec(bias),
+        down_bias=bias_spec(down_bias),
+        route_weights_dtype=scales.dtype,
+        activation=replace(activation, **floats),
+    )
+    return call.request(operation, views + result)
+
+
+@dataclass(frozen=True)
+class Layer(RoutedOperation):
+    """Its activations stay in slot order between the two GEMMs."""
+
+    name = "moe.layer"
+    keeps_preactivations: ClassVar[bool] = False
+    input: Spec
+    gate_up_weights: Stack
+    down_weights: Stack
+    out: Spec
+    gate_up_bias: Spec | None = None
+    down_bias: Spec | None = None
+    route_weights_dtype: str = "float32"
+    activation: Activation = SWIGLU
+
+    @property
+    def stacks(self) -> tuple[Stack, Stack]:
+        return self.gate_up_weights, self.down_weights
+
+    def _preactivations(self, plan: RoutedPlan) -> Named:
+        """In route order, which has no padding to keep."""
+        shape = plan.sorting.routes, self.gate_up_weights.shape[1]
+        return plan.array("preactivations", self.input.dtype, *shape)
+
+    def fill(self, plan: RoutedPlan, tokens: int) -> None:
+        (self._as_vectors if self._suits_vectors(tokens) else self._as_matrices)(plan, tokens)
+
+    def _suits_vectors(self, tokens: int) -> bool:
+        if (routes := tokens * self.top_k) > _MOST_VECTOR_ROUTES:
+            return False
+        stacks = self.stacks
+        weights = routes * sum(math.prod(stack.shape[1:]) for stack in stacks)
+        # Each route reads its expert for itself, so few of them may share one.
+        is_sparse = tokens == 1 or 4 * routes <= self.experts
+        is_slow = any(weights > stack.format.most_vector_weights for stack in stacks)
+        return (
+            (weights <= _CACHED_WEIGHTS or (is_sparse and not is_slow))
+            and not any(stack.transposed or stack.shape[2] % ALIGNED for stack in stacks)
+            and all(stack.format.suits_vectors for stack in stacks)
+            and routes * max(self.down_weights.shape[1:]) <= LARGEST_GRID
+        )
+
+    def _as_vectors(self, plan: RoutedPlan, tokens: int) -> None:
+        (_, width, inner), hidden = self.down_weights.shape, self.gate_up_weights.shape[2]
+        (gate_up, down), (routes, block_rows, *_) = self.stacks, plan.sorting
+
+        def projection(stack: Stack, bias_name: str, bias: Spec | None) -> tuple[Any, ...]:
+            own = stack.format.arrays(plan, stack)
+            return *own, plan.optional(bias_name, bias), Named("owners"), Named("positions")
+
+        activated = plan.workspace("activated", self.input.dtype, routes, inner)
+        rows, depth = shipped.for_vectors(1 + self.activation.gated, hidden, gate_up.format.bits)
+        plan.launch(
+            vectors.project_and_activate,
+            (routes * (inner // rows),),
+            plan.array("input", self.input, tokens, hidden),
+            *projection(gate_up, "gate_up_bias", self.gate_up_bias),
+            activated,
+            self._preactivations(plan) if self.keeps_preactivations else None,
+            gate_up.format,
+            VectorConfig(inner, hidden, self.top_k, self.activation, block_rows, rows, depth),
+        )
+        rows, depth = shipped.for_vectors(self.top_k, inner, down.format.bits)
+        plan.launch(
+            vectors.project_and_sum,
+            (tokens * -(-width // rows),),
+            activated,
+            *projection(down, "down_bias", self.down_bias),
+            plan.array("route_weights", self.route_weights_dtype, tokens, self.top_k),
+            plan.array("out", self.out, tokens, width),
+            down.format,
+            VectorConfig(width, inner, self.top_k, None, block_rows, rows, depth),
+        )
+
+    def _as_matrices(self, plan: RoutedPlan, tokens: int) -> None:
+        (_, width, inner), hidden = self.down_weights.shape, self.gate_up_weights.shape[2]
+        (gate_up, down), sorting = self.stacks, plan.sorting
+        # Scattering small blocks saves writing their padding. Large ones store faster whole.
+        stays_sorted = sorting.rows > down.format.most_scattered_rows
+        height = sorting.slots if stays_sorted else sorting.routes
+        activated = plan.workspace("activated", self.input.dtype, sorting.slots, inner)
+        rows = plan.workspace("rows", self.out.dtype, height, width)
+        gemm.grouped(
+            plan,
+            x=plan.array("input", self.input, tokens, hidden),
+            stack=gate_up,
+            out=activated,
+            routes_per_row=self.top_k,
+            sorted_out=True,
+            bias=plan.optional("gate_up_bias", self.gate_up_bias),
+            activation=self.activation,
+            preactivations=self._preactivations(plan) if self.keeps_preactivations else None,
+        )
+        gemm.grouped(
+            plan,
+            x=activated,
+            stack=down,
+            out=rows,
+            routes_per_row=SORTED,
+            sorted_out=stays_sorted,
+            bias=plan.optional("down_bias", self.down_bias),
+        )
+        gemm.sum_routes(
+            plan,
+            rows=rows,
+            is_sorted=stays_sorted,
+            scales=plan.array("route_weights", self.route_weights_dtype, tokens, self.top_k),
+            out=plan.array("out", self.out, tokens, width),
+            routes_per_row=self.top_k,
+        )
+
+
+@dataclass(frozen=True)
+class TrainingLayer(Layer):
+    """Gives the same bits as Layer, and what the backward pass needs."""
+
+    name = "moe.training_layer"
+    keeps_preactivations = True
+
+
+@dataclass(frozen=True)
+class LayerBackward(Layer):
+    """`out` describes the output's gradient, and `wanted` names the arguments that get one."""
+
+    name = "moe.layer_backward"
+    wanted: str = ""
+
+    def fill(self, plan: RoutedPlan, tokens: int) -> None:
+        (_, width, inner), (_, height, hidden) = self.down_weights.shape, self.gate_up_weights.shape
+        wanted = set(self.wanted.split())
+        back = BackwardPass(plan, self.input.dtype, self.route_weights_dtype, wanted)
+        (gate_up, down), upstream, weighted, of_preactivations = self.stacks, None, None, None
+        scales = plan.array("route_weights", self.route_weights_dtype, tokens, self.top_k)
+        given = plan.array("out_gradient", self.out, tokens, width)
+        out_gradient = back.sorted(given, self.top_k)
+        if wanted & {"input", "gate_up_weights", "gate_up_bias"}:
+            of_preactivations = back.workspace("preactivations_gradient", height)
+        if of_preactivations or "route_weights" in wanted:
+            upstream = back.through(down, out_gradient, back.upstream(inner, scales))
+        if "down_weights" in wanted:
+            weighted = back.workspace("weighted", inner)
+        if upstream or weighted:
+            back.route_gradients(
+                source=self._preactivations(plan),
+                activation=self.activation,
+                upstream=upstream,
+                scales=scales,
+                bias=("down_bias", self.down_bias),
+                out_gradient=out_gradient,
+                weighted=weighted,
+                source_gradient=of_preactivations,
+            )
+        if self.down_bias and "down_bias" in wanted:
+            back.bias_gradient("down_bias", self.down_bias, out_gradient, scales)
+        if weighted:
+            if back.has_narrow_range:
+                out_gradient = back.sorted(given, self.top_k, scales)
+            back.weight_gradient(down, out_gradient, weighted)
+        if of_preactivations is None:
+            return
+        if "gate_up_weights" in wanted:
+            x = plan.array("input", self.input, tokens, hidden)
+            back.weight_gradient(gate_up, of_preactivations, back.sorted(x, self.top_k))
+        if self.gate_up_bias and "gate_up_bias" in wanted:
+            back.bias_gradient("gate_up_bias", self.gate_up_bias, of_preactivations, None)
+        if "input" in wanted:
+            of_rows = back.through(gate_up, of_preactivations, back.scratch(hidden))
+            back.input_gradient(of_rows, None, tokens, self.top_k)

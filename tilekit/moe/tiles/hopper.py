@@ -1,0 +1,58 @@
+"""The tiles of sm_90, which were tuned on an H200."""
+
+from functools import partial
+
+from ..common.configs import Tiles
+from .problem import Table
+
+_SMALL = partial(Tiles, warps=4, swap=True, group=32, chained=True)
+"""For blocks that mostly wait for their weights."""
+_LARGE = partial(Tiles, occupancy=1, warps=8, persistent=True, group=16)
+_FP8_64 = partial(_SMALL, 128, 128, 2, swap=False, latency=6, group=16)
+_GATHERED_64 = _SMALL(128, 64, 2, swap=False, group=16)
+_DEEP_16, _SCATTERING_128 = (
+    _SMALL(64, 256, 1, latency=10, group=1),
+    _LARGE(256, 64, persistent=False),
+)
+
+GEMM: Table = {
+    # With a scale per channel or per expert, tileiras would not pipeline the other tiles of 64.
+    "fp8 input, not scaled along k": {64: _FP8_64()},
+    "fp8 input, gated": {64: _FP8_64(serial=True)},
+    "fp8 input, gathered": {16: _SMALL(64, 128, 3), 32: _SMALL(64, 128, 3)},
+    "fp8 input": {
+        16: _SMALL(64, 128, 4, persistent=True),
+        32: _SMALL(64, 128, 3, persistent=True, chained=False),
+        64: _LARGE(128, 128, occupancy=2, warps=4, latency=6, serial=True),
+        128: _LARGE(128, 128, latency=6, group=8, serial=True),
+    },
+    "dense, transposed, interleaved": {160: _LARGE(128, 128, swap=True, persistent=False)},
+    # Under 128 columns, the reads of the gates and of the ups are each too short.
+    "dense, transposed, gated, not interleaved": {
+        16: _SMALL(128, 128, 2),
+        32: _SMALL(128, 128, 2),
+        64: _GATHERED_64,
+    },
+    # The usual tile has no registers left for a scatter's addresses.
+    "dense, gathered, scattered": {128: _SCATTERING_128},
+    "dense, gathered, keeps preactivations, not gated": {128: _SCATTERING_128},
+    # With one short block to a multiprocessor, only a deep pipeline keeps memory busy. With a few
+    # taller ones, narrow tiles shorten the last wave, which skewed routing leaves nearly empty.
+    "dense, few blocks, gathered": {16: _DEEP_16, 64: _SMALL(64, 64, 3, swap=False, group=16)},
+    "dense, few blocks": {16: _DEEP_16, 64: _SMALL(64, 128, 3)},
+    "dense, gathered": {
+        16: _SMALL(64, 128, 3),
+        32: _SMALL(64, 128, 3),
+        64: _GATHERED_64,
+        128: _LARGE(256, 64, latency=6),
+        160: _LARGE(256, 64, swap=True),
+    },
+    "dense": {
+        16: _SMALL(64, 128, 3, persistent=True, chained=False),
+        32: _SMALL(128, 64, 4),
+        64: _SMALL(128, 64, 2),
+        128: _LARGE(256, 64, group=8),
+        160: _LARGE(128, 64, occupancy=2, warps=4, swap=True),
+    },
+}
+WEIGHT_GRADIENT = Tiles(256, 64, 1, 8, persistent=True)

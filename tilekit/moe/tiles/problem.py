@@ -1,0 +1,89 @@
+"""Problem: all that decides a GEMM's tiles. The tables and the stored keys are both over it."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...ops.plan import HOPPER_MULTIPROCESSORS
+from ..common.configs import (
+    ALIGNED,
+    SORTED,
+    TALL_BLOCKS,
+    TALL_ROWS,
+    GemmConfig,
+    Tiles,
+    power_of_two,
+)
+from ..formats import Format
+
+Table = dict[str, dict[int, Tiles]]
+"""Tiles by a condition and by their rows. The first condition that holds and has the rows wins.
+
+A condition lists traits that the Problem has, or after "not", lacks. Besides its own, it may name
+"dense", for a format with no traits, and "ragged", for rows that are not aligned.
+"""
+_LONG_K = 2048
+
+
+class Problem(NamedTuple):
+    height: int
+    """The rows of an expert's matrix."""
+    k: int
+    share: str
+    rows: int
+    """The slots in a block."""
+    traits: tuple[str, ...]
+    implied: tuple[str, ...]
+    """Traits that follow from the other fields, and so are no part of the key."""
+
+    @classmethod
+    def of(
+        cls, config: GemmConfig, format: Format, blocks: int, keeps_preactivations: bool, out: str
+    ) -> "Problem":
+        """The activation's function and the biases hardly change the speed, and are left out."""
+        height = config.n * config.halves
+        traits = {
+            "gated": config.is_gated,
+            "interleaved": config.is_interleaved,
+            "transposed": config.transposed,
+            **dict.fromkeys(format.traits, True),
+            "gathered": config.routes_per_row != SORTED,
+            "scattered": not config.sorted_out,
+            "few blocks": _has_few_blocks(config, blocks * height),
+            "keeps preactivations": keeps_preactivations,
+            "float32 output": out == "float32",
+        }
+        run = height if config.is_interleaved else config.n
+        is_ragged = config.k % ALIGNED or (config.transposed and run % ALIGNED)
+        implied = {"ragged": is_ragged, "dense": not format.traits}
+        own, others = (tuple(filter(flags.get, flags)) for flags in (traits, implied))
+        return cls(height, config.k, config.share, config.rows, own, others)
+
+    @property
+    def key(self) -> str:
+        """That of its stored tiles."""
+        sizes = f"{self.height} x {self.k}, {self.share} blocks of {self.rows}"
+        return ", ".join([sizes, *self.traits])
+
+    def meets(self, condition: str) -> bool:
+        own = *self.traits, *self.implied
+        terms = condition.split(", ")
+        return all((term.removeprefix("not ") in own) != term.startswith("not ") for term in terms)
+
+    def look_up(self, table: Table) -> Tiles | None:
+        rows = TALL_ROWS if self.share == TALL_BLOCKS else self.rows
+        found = (own[rows] for when, own in table.items() if rows in own and self.meets(when))
+        return next(map(self.fitted, found), None)
+
+    def fitted(self, tiles: Tiles) -> Tiles:
+        """No larger than the matrix needs."""
+        return replace(
+            tiles,
+            columns=min(tiles.columns, max(64, power_of_two(self.height))),
+            depth=min(tiles.depth, max(32, power_of_two(self.k))),
+        )
+
+
+def _has_few_blocks(config: GemmConfig, columns: int) -> bool:
+    if config.rows == 16:
+        return config.k >= _LONG_K and columns <= 64 * HOPPER_MULTIPROCESSORS
+    return config.rows == 64 and columns <= 512 * HOPPER_MULTIPROCESSORS

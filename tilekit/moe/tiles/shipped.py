@@ -1,0 +1,37 @@
+"""The tiles that each kernel has unless they were tuned."""
+
+import math
+from dataclasses import replace
+
+from ..common.configs import ALIGNED, Tiles, power_of_two
+from . import hopper, untuned
+from .problem import Problem
+
+_BY_ARCHITECTURE = {"sm_90": hopper}
+_LONG_ROW, _LEAST_VECTOR_DEPTH = 8192, 128
+
+
+def for_gemm(architecture: str, problem: Problem) -> Tiles | None:
+    """Every problem has some, except for tall blocks."""
+    own = {} if problem.meets("ragged") else _BY_ARCHITECTURE.get(architecture, untuned).GEMM
+    return problem.look_up(untuned.ODD_LAYOUTS) or problem.look_up(own)
+
+
+def for_weight_gradient(architecture: str, rows: int, m: int, n: int) -> tuple[int, Tiles]:
+    """A tile's rows, and the rest of it. Its depth divides `rows`, so it spans no two experts."""
+    if m % ALIGNED or n % ALIGNED:
+        height, tiles = 64, untuned.RAGGED
+    else:
+        height, tiles = 128, _BY_ARCHITECTURE.get(architecture, untuned).WEIGHT_GRADIENT
+    columns = min(tiles.columns, max(64, power_of_two(n)))
+    tiles = replace(tiles, columns=columns, depth=math.gcd(tiles.depth, rows))
+    return min(height, max(64, power_of_two(m))), tiles
+
+
+def for_vectors(matrices: int, k: int, bits: int) -> tuple[int, int]:
+    """The rows of each of a block's matrices, and the columns that it takes at a time."""
+    lanes = power_of_two(matrices)
+    if lanes > 2:
+        return 2, max(_LEAST_VECTOR_DEPTH, min(1024 // lanes, power_of_two(k)))
+    rows = 4 if k > _LONG_ROW and bits == 16 else 4 // lanes
+    return rows, max(_LEAST_VECTOR_DEPTH, min(1024, power_of_two(k)))

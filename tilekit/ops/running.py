@@ -1,0 +1,150 @@
+"""Runs an operation: checks, plans, allocates and launches, or repeats a trace of all that."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from .. import backends, driver, launching, symbolic
+from ..arrays import Library, Stream, View, contiguous, dtypes, parse_stream
+from ..backends.cuda import streams
+from ..core import modes
+from ..core.arguments import common_device, require_storage
+from ..tuning import choices
+from . import usage
+from .operation import Operation
+from .plan import Plan, Spec
+
+_WORKSPACE_ALIGNMENT = 512
+"""That of torch's own allocations."""
+
+
+class Request(NamedTuple):
+    """What an operation's checks give."""
+
+    operation: Operation
+    tokens: int
+    views: list[View]
+    """The caller's arrays, named as in the plan. New arrays are of the kind of the first."""
+    tables: Mapping[str, View] = {}
+    """An earlier operation's results, which the caller never sees. They may exceed the plan's."""
+    home: int | None = None
+    """The stream that the tables were allocated on, if they must be kept alive off it."""
+
+    def placed(self) -> list[View]:
+        """The arrays that must share a device."""
+        return [*self.views, *self.tables.values()]
+
+
+class Result(NamedTuple):
+    operation: Any
+    tokens: int
+    arrays: dict[str, Any]
+    """Those that were allocated for the caller."""
+    library: Library
+    stream: int | None
+    """The handle that the work went on. None on the host."""
+
+
+class Runner:
+    """Makes calls of one kind. `check` takes a call's arguments, and gives its Request."""
+
+    def __init__(self, check: Callable[..., Request]) -> None:
+        self._check, self._path = check, symbolic.WarmPath(self._run, self._record)
+
+    def __call__(self, *args: Any, stream: Any = None, joined: bool = False) -> Result:
+        """A `joined` stream is ordered with the current one, so memory is taken on that."""
+        return self._path.call(None if stream is None else parse_stream(stream), joined, *args)
+
+    def _run(self, stream: Stream | None, joined: bool, *args: Any) -> tuple[Result, bool]:
+        request = self._check(*args)
+        plan, arrays = _prepare(request, stream)
+        model, handle = request.views[0], None
+        place = model.array, model.device
+        new = {
+            name: model.library.allocate(*place, own.shape, own.dtype, None if joined else stream)
+            for name, own in plan.arrays.items()
+            if name not in arrays
+        }
+        for step in plan.steps:
+            launch = step.launch_on(arrays | new, stream)
+            if not modes.current.get().dry:
+                launching.run(launch)
+        if plan.steps:
+            usage.record(request.operation, range(request.tokens, request.tokens + 1))
+        if model.device >= 0:
+            handle = streams.choose(stream, [model], model.device)
+            if plan.steps:
+                _keep_alive(request, handle, stream, [*new.values()])
+        results = {name: array for name, array in new.items() if name not in plan.workspaces}
+        is_plain = handle is not None and not model.library.has_hooks and modes.are_default()
+        return Result(*request[:2], results, model.library, handle), is_plain and bool(plan.steps)
+
+    def _record(self, stream: Stream | None, joined: bool, *args: Any) -> Result:
+        """As `_run`, with all the workspaces in one allocation."""
+        launching.require_default_modes()
+        symbolic.watch(choices.generation)
+        request = self._check(*args)
+        request = request._replace(operation=symbolic.concrete(request.operation))
+        plan, arrays = _prepare(request, stream)
+        model, new, results = request.views[0], [], {}
+
+        def allocate(shape: tuple[int, ...], dtype: str) -> Any:
+            call = model.array, model.device, shape, dtype, None if joined else stream
+            new.append(symbolic.run(model.library.allocate, *call, example=True))
+            return symbolic.run(model.library.address_of, new[-1], example=0)
+
+        offsets, size = {}, 0
+        for name, spec in plan.arrays.items():
+            if name in plan.workspaces:
+                offsets[name] = size
+                own = math.prod(spec.shape) * dtypes.ITEMSIZES[spec.dtype]
+                size += (
+                    (own + _WORKSPACE_ALIGNMENT - 1) // _WORKSPACE_ALIGNMENT * _WORKSPACE_ALIGNMENT
+                )
+            elif name not in arrays:
+                arrays[name] = _new_view(model, spec, allocate(spec.shape, spec.dtype))
+                results[name] = new[-1]
+        start = allocate((size,), "uint8") if size else 0
+        for name, offset in offsets.items():
+            arrays.setdefault(name, _new_view(model, plan.arrays[name], start + offset))
+        handle = launching.record([step.launch_on(arrays, stream) for step in plan.steps])
+        _keep_alive(request, handle, stream, new)
+        span = [symbolic.example_of(request.tokens)] * 2
+        widening = "if not {0}[0] <= {1} <= {0}[1]: {2}({3}, {0}, {1})"
+        symbolic.effect(widening, span, request.tokens, usage.widen, request.operation)
+        return Result(*request[:2], results, model.library, handle)
+
+
+def _prepare(request: Request, stream: Stream | None) -> tuple[Plan, dict[str, Any]]:
+    """The plan, and those of its arrays that exist already."""
+    device = common_device(placed := request.placed())
+    require_storage(placed)
+    machine = request.operation.machine(backends.resolve(device, stream))
+    plan = request.operation.plan(request.tokens, machine)
+    used = (view for view in request.views if view.name in plan.arrays)
+    return plan, {v.name: _seen_as(v, plan.arrays[v.name]) for v in used} | {**request.tables}
+
+
+def _seen_as(view: View, spec: Spec) -> View:
+    """The plan sees transposed weights as they are stored, and usual strides on axes of one."""
+    strides, owner = contiguous(spec.shape), (view.owner,)
+    return replace(view, shape=spec.shape, strides=strides, dtype=spec.dtype, owner=owner)
+
+
+def _new_view(model: View, spec: Spec, address: int) -> View:
+    return _seen_as(replace(model, address=address, writable=True, is_own=True), spec)
+
+
+def _keep_alive(request: Request, handle: int, named: Stream | None, new: list[Any]) -> None:
+    """The caller never sees the workspaces or the tables, so it cannot keep them."""
+    model, home = request.views[0], request.home
+    tables = [view.array for view in request.tables.values()] if home is not None else []
+    if handle > driver.LEGACY_STREAM and symbolic.call(driver.is_capturing, handle):
+        if memory := tables + ([] if symbolic.call(model.library.manages_capture, named) else new):
+            symbolic.run(driver.keep_with_graph, handle, memory)
+    elif not model.library.current_stream():  # so it frees memory in no stream's order
+        memory = [*(view.array for view in request.views), *new, *tables]
+        symbolic.run(driver.keep_alive, model.device, handle, memory)
+    elif tables and home != handle:
+        symbolic.run(driver.keep_alive, model.device, handle, tables)
