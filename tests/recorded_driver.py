@@ -14,7 +14,7 @@ from typing import NamedTuple
 import pytest
 
 from tilekit import driver
-from tilekit.arrays import HOST, View, torch_tensors
+from tilekit.arrays import HOST, View, dlpack, torch_tensors
 from tilekit.arrays.numpy_arrays import NUMPY
 from tilekit.backends import reference
 from tilekit.backends.cuda import cubins, packing, tables
@@ -117,13 +117,15 @@ def install(patch: pytest.MonkeyPatch, has_gpu: bool) -> Recorder:
             data = ctypes.string_at(at, 8 if format == "table" else struct.calcsize(format))
             return uploaded[int.from_bytes(data, "little")] if format == "table" else data
 
+        if has_gpu and (status := real("cuLaunchKernelEx")(config, handle, pointers, extra)):
+            return status
         key = loaded[address(handle)]
         *grid, stream, _, early = struct.unpack("<3I20xQQQ", ctypes.string_at(address(config), 56))
         parameters = tuple(map(read, formats_of(key), pointers._obj))
         recorder.launches.append(Submitted(key, tuple(grid), stream, bool(early), parameters))
         if recorder.interprets and not has_gpu:
             interpret(sources[key], recorder.launches[-1])
-        return real("cuLaunchKernelEx")(config, handle, pointers, extra) if has_gpu else 0
+        return 0
 
     patch.setattr(cubins.Cubin, "load", loading)
     patch.setattr(tables, "upload", uploading)
@@ -156,6 +158,8 @@ def _stand_in_for_the_driver(patch, recorder, sources):
     patch.setattr(tables, "upload", lambda device, stream, words: abs(hash(tuple(words))))
     patch.setattr(tables, "free", lambda *_: None)
     patch.setattr(torch_tensors, "HOST", 0)
+    patch.setattr(dlpack, "HOST", 0)
+    patch.setattr(dlpack.DLPack, "before_use", lambda *_: None)
     patch.setattr(torch_tensors.Torch, "current_stream", lambda _: current_stream)
 
     def current_stream(device):

@@ -27,7 +27,7 @@ CONFIG = Qwen3MoeConfig(
     num_experts_per_tok=8,
     norm_topk_prob=True,
 )
-STEPS = 24
+STEPS, ROUNDS = 24, 5
 
 
 def random_tokens(*shape):
@@ -52,17 +52,16 @@ def decoding_step(model, batch):
 
     stamps, lengths = [], {"min_new_tokens": STEPS, "max_new_tokens": STEPS}
     model.eval().generate(random_tokens(batch, 16), logits_processor=[stamp], **lengths)
-    return f"{median_step(stamps):.2f} ms"
+    return median_step(stamps)
 
 
 def training_step(model, sequences):
     tokens, stamps = random_tokens(sequences, 2048), []
-    torch.cuda.reset_peak_memory_stats()
     for _ in range(STEPS // 2):
         model.train()(tokens, labels=tokens, use_cache=False).loss.backward()
         model.zero_grad()
         stamps.append(now())
-    return f"{median_step(stamps):.1f} ms, peak {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB"
+    return median_step(stamps)
 
 
 def main():
@@ -75,9 +74,16 @@ def main():
     cases += [(f"training, {count} x 2048 tokens", training_step, count) for count in (2, 8)]
     for title, measure, size in cases:
         measure(model, size)  # attention sets itself up for each new length, at the first's cost
-        for implementation in ("tilekit", default):
+        times, peaks = {"tilekit": [], default: []}, {}
+        for implementation in [*times] * ROUNDS:
             model.set_experts_implementation(implementation)
-            print(f"{title:26} {implementation:11} {measure(model, size)}")
+            torch.cuda.reset_peak_memory_stats()
+            times[implementation].append(measure(model, size))
+            peaks[implementation] = torch.cuda.max_memory_allocated() / 2**30
+        for name, own in times.items():
+            print(
+                f"{title:26} {name:11} {statistics.median(own):6.2f} ms, peak {peaks[name]:.1f} GiB"
+            )
 
 
 if __name__ == "__main__":

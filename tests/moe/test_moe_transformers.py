@@ -20,15 +20,14 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 import tilekit
+from tilekit.core import modes
 from tilekit.moe import (
     Activation,
-    execution,
     explain_experts,
     register_transformers,
-    repeats,
-    transformers_paths,
 )
 from tilekit.moe.common import checks
+from tilekit.moe.integrations.transformers import paths
 from tilekit.moe.integrations.transformers.activations import recognise
 
 on_both = pytest.mark.parametrize("device", DEVICES)
@@ -38,7 +37,6 @@ SIZES = {
     **dict.fromkeys(["intermediate_size", "moe_intermediate_size"], INNER),
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], EXPERTS),
 }
-STACKS = {"gate_up_weights", "down_weights"}
 CAPS = {"mlp_gate_softcap": 4.0, "mlp_up_softcap": 6.0}
 IS_NEWEST = Version(transformers.__version__) >= Version("5.27")
 register_transformers()
@@ -164,18 +162,16 @@ def test_a_known_name_with_another_formula_is_not_trusted(monkeypatch):
 
 
 @on_both
-def test_sentinel_ids_are_inactive_and_the_weights_are_not_copied(device, monkeypatch):
+def test_sentinel_ids_are_inactive_and_the_weights_are_not_copied(device):
     module, (x, ids, weights), seen = make(GptOssExperts, device), inputs(device), set()
-    run, is_remote = execution.run, ids == 1
+    is_remote = ids == 1
 
-    def watched(*args):
-        arrays = run(*args)
-        seen.update(arrays[name].data_ptr() for name in arrays.keys() & STACKS)
-        return arrays
+    def watched(launch, submit):
+        seen.update(view.address for view in launch.arguments.views if view.name == "weights")
+        submit()
 
-    monkeypatch.setattr(execution, "run", watched)
-    monkeypatch.setattr(repeats, "_known", {})
-    ours = solve(module, "tilekit", x, ids.masked_fill(is_remote, EXPERTS), weights)
+    with modes.hooked(watched):
+        ours = solve(module, "tilekit", x, ids.masked_fill(is_remote, EXPERTS), weights)
     assert seen == {module.gate_up_proj.data_ptr(), module.down_proj.data_ptr()}
     assert not ours[2][is_remote].any()
     due = solve(module, "tilekit", x, ids, weights.masked_fill(is_remote, 0))
@@ -336,7 +332,7 @@ def test_a_flag_that_transformers_reads_leaves_it_to_transformers(monkeypatch):
     def newer(self, *arguments):
         return grouped_mm_experts_forward(self, *arguments) * (2 if self.has_doubling else 1)
 
-    monkeypatch.setattr(transformers_paths, "grouped_mm_experts_forward", newer)
+    monkeypatch.setattr(paths, "grouped_mm_experts_forward", newer)
     (module := make(MixtralExperts)).has_doubling = True
     with pytest.warns(RuntimeWarning, match="`has_doubling`, so transformers' grouped_mm"):
         ours = solve(module, "tilekit", *inputs())[0]

@@ -89,6 +89,7 @@ def test_out_is_filled_and_marked_as_written(warm):
 def test_a_repeat_follows_the_stream_and_the_backend(warm, general_calls, monkeypatch):
     problem, expected = warm
     side, x = torch.cuda.Stream(), torch.zeros_like(problem.arrays["input"])
+    problem.call(problem.ids, problem.arrays, stream=side), general_calls.clear()
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
         torch.cuda._sleep(100_000_000), x.copy_(problem.arrays["input"])

@@ -52,6 +52,11 @@ class Pair:
     factor: float
 
 
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
 class Foreign:
     """An array of another library, which may claim any address."""
 
@@ -169,7 +174,7 @@ def test_the_paths_agree_on_the_arrays_and_streams_of_other_libraries(stand_in):
     def run(sequence):
         def call(a, out, stream):
             stand_in.orderings.clear()
-            kernel[(1,), stream](a, torch.empty(0), 1, Pair(out, 1.0).x)
+            kernel[(1,), stream](a, torch.empty(0), 1, out)
             stand_in.launches.append(stand_in.orderings[:])
 
         for a, out, stream in sequence:
@@ -193,6 +198,7 @@ def rows(count, device):
         lambda kernel, x, out: kernel[1]([x, x.clone()], (len(x), x), "text", out),
         lambda kernel, x, out: kernel[1]([x.clone() for _ in range(12)], None, 1, out),
         lambda kernel, x, out: kernel[1](Pair(x, len(x) / 2), torch.float16, 1, out),
+        lambda kernel, x, out: kernel[1](OnlyDLPack(x), x, 1, out),
         lambda kernel, x, out: kernel[(1,), 0](x, None, 1, out),
         lambda kernel, x, out: kernel[1].with_options(programmatic_dependent_launch=True)(
             x, None, 1, out
@@ -280,9 +286,10 @@ def test_threads_start_warm_and_do_not_mix_their_launches(recorder, device):
 
 def test_a_trace_keeps_no_array_and_marks_what_it_writes(recorder, device):
     kernel, x, out = tilekit.tile_kernel(look), rows(2, device), torch.zeros(1, device=device)
-    for launches in (1, 2):
-        kernel[1]([x], Pair(x, 1.0), 1, out)
-        assert (x._version, out._version, recorder.general_launches) == (0, launches, 1)
+    kernel[1](None, None, 1, out)
+    for launches in (2, 3):
+        kernel[1](x, Pair([x], 1.0), 1, out)
+        assert (x._version, out._version, recorder.general_launches) == (0, launches, 2)
     references = weakref.ref(x), weakref.ref(out)
     del x, out
     gc.collect()

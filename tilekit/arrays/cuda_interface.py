@@ -30,7 +30,7 @@ class CudaInterface(Library):
         return View(name, self, array, array, *place, not read_only, interface.get("stream"))
 
     def device_of(self, array: Any, address: int) -> int:
-        return symbolic.concrete(_device_of(address))
+        return _device_of(address)
 
     def allocate(
         self, like: Any, device: int, shape: tuple[int, ...], dtype: str, stream: Stream | None

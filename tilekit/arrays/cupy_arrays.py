@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
-from .. import symbolic
 from . import dtypes
 from .cuda_interface import CudaInterface
 from .view import Stream
@@ -17,7 +16,7 @@ class CuPy(CudaInterface):
         return isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
     def device_of(self, array: Any, address: int) -> int:
-        return symbolic.concrete(array.data.device_id)
+        return array.data.device_id
 
     def address_of(self, array: Any) -> int:
         return array.data.ptr

@@ -1,6 +1,9 @@
 """The adapter for any DLPack producer. The capsule is never consumed, so it owns the memory."""
 
 import ctypes
+import struct
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 from .. import driver, symbolic
@@ -25,19 +28,11 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-class _DLTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_uint64),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-    )
+_MEMORY = (ctypes.c_char * sys.maxsize).from_address(0)
+"""All of it, so that `struct` can read at any address."""
+_TENSOR = struct.Struct("<QiiiBBHQQQ")
+"""A DLTensor: data, device type and id, rank, the dtype's code, bits and lanes, the addresses of
+the shape and of the strides, and the offset in bytes."""
 
 
 class DLPack(Library):
@@ -61,20 +56,25 @@ class DLPack(Library):
         except ArgumentError:  # some producers take every number for a real stream
             view = self._export(name, array, stream := driver.LEGACY_STREAM)
         # Not every producer says that it copies. Two copies cannot share their address.
-        if view.span and self._export(name, array, stream).address != view.address:
-            view.is_copy, view.writable = True, False
+        if not view.is_copy and 0 not in view.shape:
+            second = _capsule(array, {"stream": stream} if view.device >= 0 else {})
+            data, *_, offset = _read(second)[1]
+            view.is_copy = data + offset != view.address
+            view.writable &= not view.is_copy
         return view
 
-    def before_use(self, view: View, stream: int) -> None:
-        if not driver.is_capturing(stream):  # a graph cannot wait for work outside it
-            self._export(view.name, view.array, stream or driver.LEGACY_STREAM)
-        elif view.is_copy:
-            raise view.stale_copy("A CUDA graph")
+    def before_use(self, views: Sequence[View], stream: int) -> None:
+        is_capturing = driver.is_capturing(stream)
+        for view in views:
+            if not is_capturing:  # a graph cannot wait for work outside it
+                _capsule(view.array, {"stream": stream or driver.LEGACY_STREAM})
+            elif view.is_copy:
+                raise view.stale_copy("A CUDA graph")
 
-    def after_use(self, view: View, stream: int) -> None:
+    def after_use(self, views: Sequence[View], stream: int) -> None:
         """The producer's later work is taken to be on the default stream."""
         driver.order(stream, driver.LEGACY_STREAM)
-        driver.keep_alive(view.device, stream, view.owner)
+        driver.keep_alive(views[0].device, stream, [view.owner for view in views])
 
     def _export(self, name: str, array: Any, stream: int | None) -> View:
         try:
@@ -88,27 +88,29 @@ class DLPack(Library):
                 f"Argument `{name}` cannot be exported through DLPack: {error}. Pass a whole array"
                 " that is on the host or on one CUDA device."
             ) from error
-        kind = _capsule_name(capsule)
-        pointer, flags = _capsule_pointer(capsule, kind), 0
-        if kind == b"dltensor_versioned":
-            flags = ctypes.c_uint64.from_address(pointer + _FLAGS_OFFSET).value
-            pointer += _VERSIONED_OFFSET
-        raw = _DLTensor.from_address(pointer)
-        dtype = _NAMED.get(raw.code) or f"{_KINDS.get(raw.code, 'unknown')}{raw.bits}"
-        shape = tuple(raw.shape[: raw.ndim])
-        return View(
-            name,
-            self,
-            array,
-            capsule,
-            raw.data + raw.byte_offset,
-            shape,
-            tuple(raw.strides[: raw.ndim]) if raw.strides else contiguous(shape),
-            dtypes.require(name, dtype if raw.lanes == 1 else f"{dtype}x{raw.lanes}"),
-            raw.device_id if on_gpu else HOST,
-            writable=not flags & (_READ_ONLY | _COPIED),
-            is_copy=bool(flags & _COPIED),
+        flags, (data, _, device, rank, code, bits, lanes, shape_at, strides_at, offset) = _read(
+            capsule
         )
+        shape = _integers(shape_at, rank)
+        strides = _integers(strides_at, rank) if strides_at else contiguous(shape)
+        dtype = _NAMED.get(code) or f"{_KINDS.get(code, 'unknown')}{bits}"
+        if lanes != 1 or dtype not in dtypes.ITEMSIZES:
+            dtype = dtypes.require(name, dtype if lanes == 1 else f"{dtype}x{lanes}")
+        place = data + offset, shape, strides, dtype, device if on_gpu else HOST
+        writable = not flags & (_READ_ONLY | _COPIED)
+        return View(name, self, array, capsule, *place, writable, None, bool(flags & _COPIED))
+
+
+def _read(capsule: Any) -> tuple[int, tuple[int, ...]]:
+    """The flags, and the fields of the DLTensor."""
+    pointer, flags = _capsule_pointer(capsule, kind := _capsule_name(capsule)), 0
+    if kind == b"dltensor_versioned":
+        (flags,), pointer = _integers(pointer + _FLAGS_OFFSET, 1), pointer + _VERSIONED_OFFSET
+    return flags, _TENSOR.unpack_from(_MEMORY, pointer)
+
+
+def _integers(address: int, count: int) -> tuple[int, ...]:
+    return struct.unpack_from(f"<{count}q", _MEMORY, address)
 
 
 def _capsule(array: Any, options: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """The adapter for JAX, whose arrays are immutable and may still be being computed."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from .. import driver, symbolic
@@ -25,9 +26,9 @@ class Jax(DLPack):
         view.writable = False
         return view
 
-    def before_use(self, view: View, stream: int) -> None:
+    def before_use(self, views: Sequence[View], stream: int) -> None:
         pass
 
-    def after_use(self, view: View, stream: int) -> None:
+    def after_use(self, views: Sequence[View], stream: int) -> None:
         """JAX would reuse the memory in the order of its own stream."""
-        driver.keep_alive(view.device, stream, view.owner)
+        driver.keep_alive(views[0].device, stream, views)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from .. import symbolic
 from ..errors import ArgumentError
 from .cuda_interface import CudaInterface
 from .cupy_arrays import CuPy
@@ -24,7 +25,11 @@ def describe(name: str, array: Any) -> View | None:
         return replace(array, name=name)
     for library in LIBRARIES:
         if library.owns(array):
-            return _normalized(library.describe(name, array))
+            view = library.describe(name, array)
+            if symbolic.is_recording():
+                own = symbolic.concrete((view.library, view.device))
+                view = replace(view, library=own[0], device=own[1])
+            return _normalized(view)
     return None
 
 

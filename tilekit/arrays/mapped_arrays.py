@@ -1,5 +1,6 @@
 """The adapter for NumPy arrays that a GPU can address: Numba's mapped and managed arrays."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,7 +29,7 @@ class Mapped(CudaInterface):
         stream = getattr(array, "__cuda_array_interface__", {}).get("stream")
         return replace(view, library=self, device=device, stream=stream, is_on_host_too=True)
 
-    def after_use(self, view: View, stream: int) -> None:
+    def after_use(self, views: Sequence[View], stream: int) -> None:
         """The host may read or write the memory at once, as it may any NumPy array's."""
         if not driver.is_capturing(stream):
             driver.call("cuStreamSynchronize", stream)

@@ -33,7 +33,7 @@ class Torch(Library):
             if not (is_cpu or array.is_cuda) or (not is_plain and storage.device.type == "meta"):
                 raise _no_storage(name, array)
             address, base, layout = array.data_ptr(), storage.data_ptr(), array.shape
-            device = HOST if is_cpu else symbolic.concrete(array.get_device())
+            device = HOST if is_cpu else array.get_device()
             view = View(
                 name, self, array, storage, address, tuple(layout), array.stride(), dtype, device
             )

@@ -126,11 +126,11 @@ class Library:
         """Whether memory allocated while the stream is captured stays reserved for the graph."""
         return False
 
-    def before_use(self, view: View, stream: int) -> None:
-        """Makes the stream wait for pending work that no stream of the view accounts for."""
+    def before_use(self, views: Sequence[View], stream: int) -> None:
+        """Makes the stream wait for pending work that no stream of the views accounts for."""
 
-    def after_use(self, view: View, stream: int) -> None:
-        """Work that uses the array has been put on the stream."""
+    def after_use(self, views: Sequence[View], stream: int) -> None:
+        """Work that uses the arrays has been put on the stream."""
 
     def base_address(self, view: View) -> Callable[[], int] | None:
         """Says where the owner's memory is now, if it can be moved or freed while it is held."""

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from ctypes import byref, c_int
 from functools import cache
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from .streams import outside_capture
 _MAJOR, _MINOR, _MULTIPROCESSORS = 75, 76, 16
 _RATES = 13, 36, 37, 38
 _POINTER_DEVICE = 9
+_BORROWED = nullcontext()
 
 
 class Device(NamedTuple):
@@ -71,12 +72,13 @@ def _primary_context(number: int) -> int:
     return get("cuDevicePrimaryCtxRetain", number)
 
 
-@contextmanager
-def on_device(number: int) -> Iterator[None]:
+def on_device(number: int) -> AbstractContextManager[None]:
     """Borrows the thread's context if it is on the device, and else the device's primary one."""
-    if _context_device() == number:
-        yield
-        return
+    return _BORROWED if _context_device() == number else _pushed(number)
+
+
+@contextmanager
+def _pushed(number: int) -> Iterator[None]:
     call("cuCtxPushCurrent_v2", _primary_context(number))
     try:
         yield

@@ -47,6 +47,7 @@ def _load() -> ctypes.CDLL | str:
     return library
 
 
+@cache
 def library() -> ctypes.CDLL:
     if isinstance(loaded := _load(), str):
         raise GpuError(f"No GPU is usable: {loaded}, or use host arrays and the reference backend.")
@@ -70,7 +71,8 @@ def check(what: str, status: int) -> None:
 
 
 def call(name: str, *args: Any) -> None:
-    check(name, getattr(library(), name)(*args))
+    if status := getattr(library(), name)(*args):
+        check(name, status)
 
 
 def get(name: str, *args: Any) -> int:

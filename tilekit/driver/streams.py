@@ -1,7 +1,5 @@
 """Streams, events and graph capture."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from ctypes import byref, c_int, c_uint64
 
 from .libcuda import call, check, get, library
@@ -21,15 +19,15 @@ def is_capturing(stream: int) -> bool:
     return bool(status.value)
 
 
-@contextmanager
-def outside_capture() -> Iterator[None]:
+class outside_capture:
     """Allows calls that a graph capture in progress would otherwise forbid."""
-    mode = c_int(_CAPTURE_RELAXED)
-    call("cuThreadExchangeStreamCaptureMode", byref(mode))
-    try:
-        yield
-    finally:
-        call("cuThreadExchangeStreamCaptureMode", byref(mode))
+
+    def __enter__(self) -> None:
+        self._mode = c_int(_CAPTURE_RELAXED)
+        self.__exit__()
+
+    def __exit__(self, *error: object) -> None:
+        call("cuThreadExchangeStreamCaptureMode", self._mode)
 
 
 def record_event(stream: int) -> int:

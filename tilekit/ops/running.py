@@ -54,9 +54,9 @@ class Runner:
 
     def __call__(self, *args: Any, stream: Any = None, joined: bool = False) -> Result:
         """A `joined` stream is ordered with the current one, so memory is taken on that."""
-        return self._path.call(None if stream is None else parse_stream(stream), joined, *args)
+        return self._path.call(None if stream is None else parse_stream(stream), joined, args)
 
-    def _run(self, stream: Stream | None, joined: bool, *args: Any) -> tuple[Result, bool]:
+    def _run(self, stream: Stream | None, joined: bool, args: Any) -> tuple[Result, bool]:
         request = self._check(*args)
         plan, arrays = _prepare(request, stream)
         model, handle = request.views[0], None
@@ -80,7 +80,7 @@ class Runner:
         is_plain = handle is not None and not model.library.has_hooks and modes.are_default()
         return Result(*request[:2], results, model.library, handle), is_plain and bool(plan.steps)
 
-    def _record(self, stream: Stream | None, joined: bool, *args: Any) -> Result:
+    def _record(self, stream: Stream | None, joined: bool, args: Any) -> Result:
         """As `_run`, with all the workspaces in one allocation."""
         launching.require_default_modes()
         symbolic.watch(choices.generation)
@@ -138,13 +138,26 @@ def _new_view(model: View, spec: Spec, address: int) -> View:
 
 def _keep_alive(request: Request, handle: int, named: Stream | None, new: list[Any]) -> None:
     """The caller never sees the workspaces or the tables, so it cannot keep them."""
-    model, home = request.views[0], request.home
-    tables = [view.array for view in request.tables.values()] if home is not None else []
-    if handle > driver.LEGACY_STREAM and symbolic.call(driver.is_capturing, handle):
-        if memory := tables + ([] if symbolic.call(model.library.manages_capture, named) else new):
-            symbolic.run(driver.keep_with_graph, handle, memory)
-    elif not model.library.current_stream():  # so it frees memory in no stream's order
-        memory = [*(view.array for view in request.views), *new, *tables]
-        symbolic.run(driver.keep_alive, model.device, handle, memory)
+    model = request.views[0]
+    tables = [view.array for view in request.tables.values() if request.home is not None]
+    if not model.library.current_stream():  # so it frees memory in no stream's order
+        given = [view.array for view in request.views]
+        symbolic.run(driver.keep_alive, model.device, handle, [given, new, tables])
+    place = model.device, handle, named
+    symbolic.run(_keep_for_stream, model.library, *place, request.home, tables, new)
+
+
+def _keep_for_stream(
+    library: Library,
+    device: int,
+    handle: int,
+    named: Stream | None,
+    home: int | None,
+    tables: list[Any],
+    new: list[Any],
+) -> None:
+    if driver.is_capturing(handle):
+        if memory := tables + ([] if library.manages_capture(named) else new):
+            driver.keep_with_graph(handle, memory)
     elif tables and home != handle:
-        symbolic.run(driver.keep_alive, model.device, handle, tables)
+        driver.keep_alive(device, handle, tables)

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from enum import Enum
 from typing import Any, TypeVar, cast
 
@@ -61,7 +61,7 @@ class Symbol:
 
 
 def _pinning(function: Callable[[Any], Any]) -> Callable[[Symbol], Any]:
-    return lambda symbol: function(concrete(symbol))
+    return lambda symbol: function(_pin(symbol._node, symbol._example))
 
 
 def _comparing(name: str, sign: str) -> Callable[[Symbol, Any], bool]:
@@ -156,7 +156,11 @@ def _pin(node: Node, value: Any) -> Any:
         # As text, -0.0 differs from 0.0 and NaN equals itself.
         is_float = type(value) is float
         subject, due = (trace.node("{}.hex()", node), value.hex()) if is_float else (node, value)
-        trace.guard(trace.node(test, subject, trace.constant(due)), subject)
+        # Anything may come in the place of None or a flag, and must not become a key.
+        sorts_calls = isinstance(value, Hashable) and not isinstance(value, bool | None)
+        trace.guard(
+            trace.node(test, subject, trace.constant(due)), subject if sorts_calls else None
+        )
         trace.pinned.add(node)
     return value
 
@@ -171,11 +175,11 @@ def wrap(node: Node, value: Any, is_input: bool = False) -> Any:
     trace = _trace()
     if node.is_late:
         return Symbol(node, value)
-    if value is None or isinstance(value, bool | Enum | type):
+    if isinstance(value, bool | None):
         return _pin(node, value)
     if is_input:
         _pin(trace.node("type({})", node), type(value))
-    if isinstance(value, str):
+    if isinstance(value, str | Enum | type):
         return _pin(node, value)
     if type(value) is dict or (parts := _parts(value)) is None:
         return Symbol(node, value)

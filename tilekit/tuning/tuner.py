@@ -61,21 +61,23 @@ class Tuner(Launchable):
 
     def choose(self, call: TunedCall, may_tune: bool) -> Variant:
         backend = backends.resolve_for_warmup(call.arguments.device, call.stream)[-1]
-        variants, gpu = call.suitable(), _at_hand(backend)
+        suitable = variants = call.suitable()
+        gpu = _at_hand(backend)
 
         def may_compile() -> bool:
             return may_tune and not (freezing.blocks or (gpu and call.is_captured(gpu.device)))
 
-        while True:
+        while variants:
             key = self.space.tuning_key(call.values, call.arguments, variants)
             if gpu:
                 variant = self._choose_on_gpu(call, key, variants, gpu, may_tune)
             else:
                 variant = self._choose_without_gpu(call, key, variants, backend)
-            if len(variants) == 1 or self._fallbacks.suits(variant, call, backend, may_compile):
+            if len(suitable) == 1 or self._fallbacks.suits(variant, call, backend, may_compile):
                 return variant
             # It was chosen for another call with this tuning key. Go on as if it were filtered out.
             variants = [other for other in variants if other is not variant]
+        return self._fallbacks.first_valid(suitable, call, backend)
 
     def _choose_without_gpu(
         self, call: TunedCall, key: TuningKey, variants: list[Variant], backend: Backend

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from ... import driver, symbolic
-from ...arrays import Stream, View
+from ...arrays import Library, Stream, View
 from ...errors import ArgumentError
 
 
@@ -45,13 +45,20 @@ def acquire(views: Sequence[View], stream: int, others: Collection[int]) -> None
     """Makes the stream wait for the other streams, and for the arrays' pending work."""
     for other in others:
         driver.order(other, stream)
-    for view in views:
-        view.library.before_use(view, stream)
+    for library, own in _by_library(views).items():
+        library.before_use(own, stream)
 
 
 def release(views: Sequence[View], stream: int, others: Collection[int]) -> None:
     """Makes later work on the other streams, and on the arrays, wait for the stream."""
     for other in others:
         driver.order(stream, other)
+    for library, own in _by_library(views).items():
+        library.after_use(own, stream)
+
+
+def _by_library(views: Sequence[View]) -> dict[Library, list[View]]:
+    groups: dict[Library, list[View]] = {}
     for view in views:
-        view.library.after_use(view, stream)
+        groups.setdefault(view.library, []).append(view)
+    return groups
