@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+import recorded_driver
 import tilekit
 from small_kernels import STORED
 from tilekit.tuning import choices
@@ -67,3 +68,18 @@ def project(tmp_path):
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
     shutil.copy(tmp_path / "bundle-v1.zip", tmp_path / "kernels.bundle")
     return tmp_path
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def recorder(monkeypatch, device):
+    return recorded_driver.install(monkeypatch, has_gpu=device == "cuda")
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    return recorded_driver.install(monkeypatch, has_gpu=False)

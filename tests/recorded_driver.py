@@ -84,7 +84,14 @@ def install(patch: pytest.MonkeyPatch, has_gpu: bool) -> Recorder:
     if not has_gpu:
         _stand_in_for_the_driver(patch, recorder, sources)
     # The MoE calls outlive a test, so each gets a new warm path and new code for its length.
-    for runner in (gating._forward, gating._backward, routing.run, passes.forward, passes.backward):
+    for runner in (
+        gating._forward,
+        gating._backward,
+        routing.run,
+        passes.forward,
+        passes.backward,
+        passes.forward_with_routing,
+    ):
         patch.setattr(runner, "_path", Runner(runner._check)._path)
     for family in Family.living.values():
         if not has_gpu and str(family.function.__module__).startswith("tilekit."):

@@ -207,7 +207,9 @@ def moe_times(experts=16, top_k=2, hidden=128, most=1024):
         def step(x, logits, ids, weights):
             x, logits = x.detach().requires_grad_(), logits.detach().requires_grad_()
             out = forward(x, logits, ids, weights, **options)
-            torch.autograd.grad(out, [x, logits, *trained], out.detach(), allow_unused=True)
+            torch.autograd.grad(
+                out, [x, logits, *trained], torch.empty_like(out), allow_unused=True
+            )
 
         return step
 

@@ -17,6 +17,9 @@ import tilekit
 from tilekit import launching
 from tilekit.core import modes
 from tilekit.moe import Fp8Weights, MoeInputMode, MoeRouting, topk_gating
+from tilekit.moe.activation import SWIGLU
+from tilekit.moe.integrations import dispatch
+from tilekit.moe.plans.call import Operands
 from tilekit.ops import usage
 
 
@@ -146,16 +149,6 @@ def test_compare_sees_every_repeat(python):
     assert "3 launch(es), 1 distinct: 1 agree" in stderr, stderr
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
-@pytest.fixture
-def recorder(monkeypatch, device):
-    return recorded_driver.install(monkeypatch, has_gpu=device == "cuda")
-
-
 def without_addresses(launches):
     """Each path allocates for itself."""
     return [
@@ -226,14 +219,24 @@ def test_the_paths_agree_on_any_sequence_of_layers(recorder, device, is_fp8):
     run()
 
 
-def test_every_token_count_takes_a_few_traces_and_reaches_the_manifest(monkeypatch):
-    recorder = recorded_driver.install(monkeypatch, has_gpu=False)
+def test_every_token_count_takes_a_few_traces_and_reaches_the_manifest(stand_in, monkeypatch):
     monkeypatch.setattr(usage, "recorded", recorded := {})
     x, weights = torch.ones(2000, 72).bfloat16(), torch.ones(7, 24, 72).bfloat16()
     ids = torch.zeros(2000, 2, dtype=torch.int32)
     for tokens in range(1, 2001):
         routing = MoeRouting(ids[:tokens], 7)
         tilekit.moe.routed_grouped_matmul(x[:tokens], weights, routing, MoeInputMode.TOKEN_ROWS)
-    assert recorder.general_launches < 50
+    assert stand_in.general_launches < 50
     for operation, spans in recorded.items():
         assert len(spans) < 50 and usage.encode(operation, spans)["tokens"] == [[1, 2000]]
+
+
+def test_a_layer_that_routes_for_itself_gives_the_same_bits(recorder, device):
+    recorder.interprets = True
+    for tokens, is_warm in ((3, False), (4, True), (70, False), (75, True)):
+        problem = Problem.random(device, tokens)
+        names = "input", "gate_up_weights", "gate_up_bias", "route_weights", "down_weights"
+        operands, before = Operands(*map(problem.arrays.get, names)), recorder.general_launches
+        out = dispatch.route_and_perform(problem.ids, problem.experts, operands, SWIGLU)
+        assert (recorder.general_launches == before) == is_warm
+        assert torch.equal(out, problem.call(problem.ids, problem.arrays))

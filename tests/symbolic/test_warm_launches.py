@@ -15,7 +15,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import recorded_driver
 import tilekit
 from tilekit import TilekitError
 from tilekit.core import modes
@@ -24,21 +23,6 @@ from tilekit.tuning.autotuner import tuner_of
 from tilekit.tuning.calls import TunedCall
 
 I32 = 2**31 - 1
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
-@pytest.fixture
-def recorder(monkeypatch, device):
-    return recorded_driver.install(monkeypatch, has_gpu=device == "cuda")
-
-
-@pytest.fixture
-def stand_in(monkeypatch):
-    return recorded_driver.install(monkeypatch, has_gpu=False)
 
 
 def look(a, b, n, out, TILE: ct.Constant[int] = 1):

@@ -18,26 +18,3 @@ from .view import (
     overlapping,
     place_name,
 )
-
-__all__ = [
-    "ALIGNMENT",
-    "HOST",
-    "NOWHERE",
-    "ArraySpec",
-    "Library",
-    "Stream",
-    "View",
-    "Watch",
-    "aliases",
-    "any_bits",
-    "contiguous",
-    "describe",
-    "is_tracing",
-    "mark_written",
-    "overlapping",
-    "parse_stream",
-    "place_name",
-    "require",
-    "untraced",
-    "written_addresses",
-]  # fmt: skip

@@ -28,9 +28,11 @@ class Torch(Library):
         try:
             # A subclass may be fake, and then warns when it is asked for its address.
             is_plain = array.__class__ in (self._torch.Tensor, self._torch.nn.Parameter)
-            # A trace need not ask this, since it guards on the number of its GPU.
-            storage, is_cpu = array.untyped_storage(), symbolic.example_of(array).is_cpu
-            if not (is_cpu or array.is_cuda) or (not is_plain and storage.device.type == "meta"):
+            # A trace need not ask for the kind of device: it guards on the number of its GPU.
+            storage, example = array.untyped_storage(), symbolic.example_of(array)
+            if not ((is_cpu := example.is_cpu) or example.is_cuda) or (
+                not is_plain and storage.device.type == "meta"
+            ):
                 raise _no_storage(name, array)
             address, base, layout = array.data_ptr(), storage.data_ptr(), array.shape
             device = HOST if is_cpu else array.get_device()

@@ -18,7 +18,7 @@ from .keys import Aggregate, ArrayKey, CacheKey, ConstantKey, Leaf, Options, Sca
 from .parameters import Parameters, Rule
 
 _I32_MAX = 2**31 - 1
-FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 
 
 class Scalar(NamedTuple):
@@ -111,7 +111,7 @@ class Arguments:
                 cure = "Pass it in an array" if bits == 64 else "Annotate it with ct.ScalarInt64"
                 raise ArgumentError(f"Argument `{name}` is {value}, beyond int{bits}. {cure}.")
             dtype, divisor = f"int{bits}", ALIGNMENT if rule.hints and not value % ALIGNMENT else 1
-        elif FLOAT32_OVERFLOW <= abs(value) < math.inf:
+        elif not fits_float32(value) and symbolic.call(math.isfinite, value):
             caller.warn(
                 f"Argument `{name}` is {value}, which is infinite as the float32 that a kernel"
                 " receives. Pass it in a float64 array, or as a ct.Constant."
@@ -155,6 +155,10 @@ class Arguments:
             groups.append(set(members).union(*linked))
         ordered = sorted(sorted(group) for group in groups if len(group) > 1)
         return tuple(tuple(self._leaves[member][0] for member in group) for group in ordered)
+
+
+def fits_float32(number: Any) -> bool:
+    return symbolic.is_between(-_FLOAT32_OVERFLOW, number, _FLOAT32_OVERFLOW)
 
 
 def require_storage(views: Sequence[View]) -> None:

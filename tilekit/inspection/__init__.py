@@ -1,5 +1,3 @@
 """What a launch takes of a GPU, and what will make it slow. None of it needs a GPU."""
 
 from .report import Report, inspect
-
-__all__ = ["Report", "inspect"]

@@ -20,20 +20,3 @@ from .values import (
     watch,
 )
 from .warm_paths import WarmPath
-
-__all__ = [
-    "UntraceableError",
-    "WarmPath",
-    "assume",
-    "call",
-    "concrete",
-    "effect",
-    "example_of",
-    "identity",
-    "is_between",
-    "is_recording",
-    "mark_sizes",
-    "opaque",
-    "run",
-    "watch",
-]

@@ -1,5 +1,6 @@
 """What one call computed, assumed and did."""
 
+import math
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -54,7 +55,11 @@ class Trace:
         return node
 
     def constant(self, value: Any) -> Node:
-        if value is None or type(value) in (bool, int, str):
+        if (
+            value is None
+            or type(value) in (bool, int, str)
+            or (type(value) is float and math.isfinite(value))
+        ):
             return self.node(repr(value).replace("{", "{{").replace("}", "}}"))
         node = self._shared.setdefault(id(value), Node("", constant=value))
         self.steps[node] = None

@@ -53,9 +53,6 @@ class Symbol:
     def __neg__(self) -> Any:
         return compute(-self._example, "-{}", self)
 
-    def __abs__(self) -> Any:
-        return call(abs, self)
-
     def __format__(self, spec: str) -> str:
         return format(concrete(self), spec)
 
@@ -239,7 +236,7 @@ def assume(holds: bool, template: str, *operands: Any) -> bool:
     return holds
 
 
-def is_between(low: int, number: int, high: int) -> bool:
+def is_between(low: float, number: float, high: float) -> bool:
     """`low < number < high` as one guard, so that a trace serves the numbers on both sides."""
     own = example_of((low, number, high)) if active.get() else (low, number, high)
     return assume(own[0] < own[1] < own[2], "{} < {} < {}", low, number, high)

@@ -11,7 +11,7 @@ from ... import driver, symbolic
 from ...arrays import View
 from ...compiler import frontend
 from ...core import convention
-from ...core.arguments import FLOAT32_OVERFLOW, ArrayList, Scalar
+from ...core.arguments import ArrayList, Scalar, fits_float32
 from ...core.backend import Launch
 from .cubins import Cubin
 
@@ -117,5 +117,5 @@ def _untyped(name: str) -> Callable[..., int]:
 
 
 def _representable(scalar: Scalar) -> float:
-    is_too_large = scalar.dtype == "float32" and abs(scalar.value) >= FLOAT32_OVERFLOW
+    is_too_large = scalar.dtype == "float32" and not fits_float32(scalar.value)
     return scalar.value * math.inf if is_too_large else scalar.value

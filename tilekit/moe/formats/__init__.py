@@ -3,5 +3,3 @@
 from .base import FORMATS, Format, Stack
 from .dense import Dense, checked, format_of
 from .fp8 import Fp8, Fp8Weights
-
-__all__ = ["FORMATS", "Dense", "Format", "Fp8", "Fp8Weights", "Stack", "checked", "format_of"]

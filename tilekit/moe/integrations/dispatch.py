@@ -3,8 +3,9 @@
 from typing import Any
 
 from ...arrays.torch_state import is_recorded, is_tensor, needs_op
+from ..activation import Activation
 from ..plans import gating, passes, routing
-from ..plans.call import Call
+from ..plans.call import LAYER, Call, Operands
 
 
 def gate(logits: Any, top_k: Any, scoring: Any, renormalize: Any, stream: Any) -> tuple[Any, Any]:
@@ -42,3 +43,10 @@ def perform(call: Call, out: Any = None, stream: Any = None) -> Any:
         return torch_autograd.perform(call, out, stream)
     results = passes.forward(call, out, stream=stream).arrays
     return results["out"] if out is None else out
+
+
+def route_and_perform(ids: Any, experts: int, operands: Operands, activation: Activation) -> Any:
+    """A layer whose routing serves nothing else."""
+    if needs_op(operands.input) or is_recorded(operands.arrays()):
+        return perform(Call(LAYER, operands, route(ids, experts), True, activation))
+    return passes.forward_with_routing(ids, experts, operands, activation).arrays["out"]

@@ -15,8 +15,8 @@ from ..common.configs import ALIGNED, SORTED, VectorConfig
 from ..formats import Stack
 from ..kernels import vectors
 from ..tiles import shipped
-from . import gemm
-from .call import Call, bias_spec, out_spec, row_dtypes
+from . import gemm, routing
+from .call import LAYER, Call, Operands, bias_spec, out_spec, row_dtypes
 from .gradients import BackwardPass
 from .routed import RoutedOperation, RoutedPlan
 
@@ -61,6 +61,16 @@ def check(call: Call, out: Any, for_training: bool) -> Request:
         activation=replace(activation, **floats),
     )
     return call.request(operation, views + result)
+
+
+def check_with_routing(
+    ids: Any, experts: int, operands: Operands, activation: Activation
+) -> Request:
+    route: Any = routing.check(ids, experts)
+    routes = routing.Routes(route.tokens, route.operation.top_k, route.operation.experts, [])
+    request = check(Call(LAYER, operands, routes, True, activation), None, False)
+    operation = RoutingLayer(**vars(request.operation), ids_dtype=route.operation.ids_dtype)
+    return request._replace(operation=operation, views=request.views + route.views)
 
 
 @dataclass(frozen=True)
@@ -181,6 +191,19 @@ class TrainingLayer(Layer):
 
     name = "moe.training_layer"
     keeps_preactivations = True
+
+
+@dataclass(frozen=True)
+class RoutingLayer(Layer):
+    """Sorts the routes first, into workspaces. One call costs the host less than two."""
+
+    name = "moe.routing_layer"
+    ids_dtype: str = "int64"
+
+    def fill(self, plan: RoutedPlan, tokens: int) -> None:
+        plan.workspaces += plan.sorting.table_sizes
+        routing.Route(self.top_k, self.experts, self.ids_dtype).fill(plan, tokens)
+        super().fill(plan, tokens)
 
 
 @dataclass(frozen=True)

@@ -38,3 +38,4 @@ def check_backward(
 
 
 forward, backward = Runner(check_forward), Runner(check_backward)
+forward_with_routing = Runner(layer.check_with_routing)

@@ -73,6 +73,12 @@ def unknown_attributes(kind: type, names: Collection[str], generic: Callable[...
     )
 
 
+def names_read(kind: type, generic: Callable[..., Any]) -> tuple[str, ...]:
+    """Every attribute that could be unknown and change the result."""
+    names = _reach(kind, [generic]) | _reach(kind, [own_forward(kind)])
+    return tuple(sorted(filter(str.isidentifier, names - _HONOURED)))
+
+
 def _reach(kind: type, functions: list[Any]) -> set[str]:
     """The names in some functions, and in the methods and neighbouring functions that they use."""
     found: set[str] = set()

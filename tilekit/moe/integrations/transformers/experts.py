@@ -10,7 +10,7 @@ from ....support import caller
 from ...activation import SWIGLU, Activation
 from ...common import checks
 from ...formats import Dense, Format, Fp8
-from ...plans.call import LAYER, ROUTED_ROWS, TOKEN_ROWS, Call, Operands
+from ...plans.call import ROUTED_ROWS, TOKEN_ROWS, Call, Operands
 from .. import dispatch
 from . import paths
 from .code import own_forward
@@ -126,11 +126,11 @@ def _experts(
         head, tail = ((first.of(own), down.of(own)) for own in (slice(most), slice(most, None)))
         out = _experts(module, activation, x, ids, scales, *head)
         return out + _experts(module, activation, x, ids - most, scales, *tail)
-    routes = dispatch.route(ids, experts)
     gate_up_weights, down_weights = (own.format.from_arrays(own.arrays) for own in (first, down))
     if activation is not None:
         operands = Operands(x, gate_up_weights, first.bias, scales, down_weights, down.bias)
-        return dispatch.perform(Call(LAYER, operands, routes, True, activation))
+        return dispatch.route_and_perform(ids, experts, operands, activation)
+    routes = dispatch.route(ids, experts)
 
     def matmul(kind: str, *operands: Any) -> Tensor:
         return dispatch.perform(Call(kind, Operands(*operands), routes, True, SWIGLU))

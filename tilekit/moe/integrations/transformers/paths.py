@@ -12,7 +12,7 @@ from ...activation import Activation
 from ...formats.fp8 import SCALE_DTYPES
 from ...formats.fp8_rounding import GROUP, scales_shape
 from .activations import recognise
-from .code import unknown_attributes
+from .code import names_read, unknown_attributes
 
 FUSED, UNFUSED, GROUPED_MM, EAGER = "fused", "unfused", "grouped_mm", "eager"
 _HALF_FLOATS = (torch.bfloat16, torch.float16)
@@ -44,7 +44,10 @@ def generic_forward(is_fp8: bool) -> Callable[..., Tensor]:
 
 def choose(module: Any, input_dtype: torch.dtype, device_type: str) -> Path:
     quantised, names = is_fp8(module), (*module._parameters, *module._buffers, *module._modules)
-    unread, theirs, own = _unknown(type(module), (*module.__dict__, *names), quantised)
+    attributes = module.__dict__
+    if torch.compiler.is_compiling():  # an older dynamo can look a name up but not list them
+        attributes = [name for name in _read(type(module), quantised) if name in attributes]
+    unread, theirs, own = _unknown(type(module), (*attributes, *names), quantised)
     dtype = input_dtype if quantised else module.down_proj.dtype
     if dtype == torch.float32 and _is_autocast(device_type):
         dtype = torch.get_autocast_dtype(device_type)
@@ -88,6 +91,11 @@ def _quoted(names: tuple[str, ...]) -> str:
 @torch.compiler.assume_constant_result
 def _unknown(kind: type, names: tuple[str, ...], is_fp8: bool) -> tuple[Any, ...]:
     return tuple(unknown_attributes(kind, names, generic_forward(is_fp8)))
+
+
+@torch.compiler.assume_constant_result
+def _read(kind: type, is_fp8: bool) -> tuple[str, ...]:
+    return names_read(kind, generic_forward(is_fp8))
 
 
 def _fp8_obstacle(module: Any, scheme: Any) -> str | None:
