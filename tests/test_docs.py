@@ -5,13 +5,10 @@ fail with the output that the next `text` block shows.
 """
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
-
-import tilekit
-import tilekit.moe
-from tilekit.testing import strategies
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -46,8 +43,6 @@ def test_links_lead_somewhere():
             assert (page.parent / target).exists(), f"{page.name}: {target}"
 
 
-def test_every_public_name_is_documented():
-    manual = "".join(page.read_text() for page in PAGES)
-    modules = tilekit, tilekit.debug, tilekit.jit_cache, tilekit.moe, tilekit.testing, strategies
-    names = {name for module in modules for name in module.__all__}
-    assert {name for name in names if not re.search(rf"\b{name}\b", manual)} == set()
+def test_the_api_reference_is_current():
+    maker = runpy.run_path(ROOT / "docs" / "make_api.py")
+    assert maker["PAGE"].read_text() == maker["page"](), "Run python docs/make_api.py."

@@ -29,6 +29,7 @@ def test_it_runs_and_is_silent_under_the_sanitizer(name, python, root):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.exhaustive
 def test_every_example_compiles(target):
     import fused_op
 

@@ -45,6 +45,7 @@ def without_assumptions(bytecode):
 
 @settings(max_examples=40)
 @given(programs(early_return=True))
+@pytest.mark.exhaustive
 def test_a_hint_adds_assumptions_and_changes_nothing_else(case):
     # A program may leave `n` unused, and nothing is then assumed of it.
     source = case.source.replace("out, n):\n", "out, n):\n    ct.assert_(n > 0)\n")

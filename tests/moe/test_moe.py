@@ -102,6 +102,7 @@ def test_zero_tokens_launch_nothing(rng):
     st.sampled_from(list(MoeInputMode)),
     st.booleans(),
 )
+@pytest.mark.exhaustive
 def test_any_routing_matches_the_oracle_and_the_other_backend(routing, sizes, mode, weighted):
     arguments = *routing, *sizes, mode, weighted
     with tilekit.sanitize():
@@ -272,6 +273,7 @@ def test_warmup_compiles_exactly_what_the_call_needs(rng, tilekit_backend):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.exhaustive
 def test_every_token_count_is_warm(device):
     gate_up, down = (torch.ones(40, n, 8, device=device).bfloat16() for n in (16, 8))
     x, scales = torch.ones(4096, 8, device=device).bfloat16(), torch.ones(4096, 2, device=device)

@@ -47,6 +47,7 @@ def test_every_activation(device, name):
         (330, {"hidden": 33, "inner": 17, "biased": True}),
     ],
 )
+@pytest.mark.exhaustive
 def test_every_block_height(device, tokens, options):
     problem = Problem.random(device, tokens, **options)
     problem.check(problem.solve())
@@ -63,6 +64,7 @@ def test_every_block_height(device, tokens, options):
     st.fixed_dictionaries(dict.fromkeys(["biased", "transposed", "weighted"], st.booleans())),
     st.booleans(),
 )
+@pytest.mark.exhaustive
 def test_any_routing_and_options(device, routing, sizes, mode, activation, dtype, flags, narrow):
     (ids, experts), route_dtype = routing, dtype if narrow else torch.float32
     arguments = torch.from_numpy(ids).to(device), experts, *sizes, mode, activation

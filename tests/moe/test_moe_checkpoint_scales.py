@@ -23,6 +23,7 @@ on_both = pytest.mark.parametrize("device", DEVICES)
         ("expert", torch.uint8, 2),
     ],
 )
+@pytest.mark.exhaustive
 def test_a_stored_scale_gives_the_bits_of_its_float32(device, tokens, per, dtype, axes):
     def with_scales(convert):
         problem.stacks = {

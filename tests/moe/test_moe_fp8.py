@@ -84,6 +84,7 @@ def check_matmul(ids, experts, n, k, per, mode, weighted):
     st.sampled_from(list(MoeInputMode)),
     st.booleans(),
 )
+@pytest.mark.exhaustive
 def test_any_routing_matches_the_oracle_and_the_other_backend(routing, sizes, per, mode, weighted):
     arguments = *routing, *sizes, per, mode, weighted
     with tilekit.sanitize():
@@ -134,6 +135,7 @@ def test_the_layer_is_no_further_off_than_rounding_both_inputs(
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("tokens", [1, 21, 230])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.exhaustive
 def test_every_activation_with_biases(device, tokens, activation):
     options = {"activation": ACTIVATIONS[activation], "biased": True, "hidden": 144, "inner": 160}
     problem = Fp8Problem.random(device, tokens, **options)
@@ -153,6 +155,7 @@ def test_every_activation_with_biases(device, tokens, activation):
     ],
     ids=["fp16", "pairs", "halves", "matmul", "vectors"],
 )
+@pytest.mark.exhaustive
 def test_gradients_pass_through_frozen_weights(device, per, options):
     problem = Fp8Problem.random(device, per=per, hidden=144, inner=160, **options)
     solution = problem.check(problem.solve())
@@ -243,6 +246,7 @@ def test_the_weights_gradient_is_refused(part):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.exhaustive
 def test_every_token_count_is_warm_with_its_gradients(device):
     def spec(stack):
         return Fp8Weights(*(ArraySpec(a.shape, a.dtype) for a in (stack.values, stack.scales)))

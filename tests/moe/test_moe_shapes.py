@@ -50,6 +50,7 @@ def test_experts_on_either_side_of_a_tall_block(device, options):
 @on_both
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize(("tokens", "top_k"), [(1, 1), (1, 10), (3, 3)])
+@pytest.mark.exhaustive
 def test_a_decoding_step(device, activation, tokens, top_k):
     options = {"activation": ACTIVATIONS[activation], "biased": True, "hidden": 1048, "inner": 264}
     problem = Problem.random(device, tokens, top_k, 18, route_dtype=torch.bfloat16, **options)

@@ -84,6 +84,7 @@ def test_hoppers_tiles():
     assert_pipelined(reports)
 
 
+@pytest.mark.exhaustive
 def test_hoppers_tiles_where_gathered_rows_are_scattered_again():
     call, ungated = layer(TOKENS[128]), layer(TOKENS[128], gated=False)
     matmul = call._replace(kind=TOKEN_ROWS)
@@ -95,6 +96,7 @@ def test_hoppers_tiles_where_gathered_rows_are_scattered_again():
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.exhaustive
 def test_hoppers_tiles_for_transposed_weights(interleaved):
     options = {"transposed": True, "biased": True, "interleaved": interleaved}
     table = hopper.GEMM[f"dense, transposed, {'' if interleaved else 'gated, not '}interleaved"]
@@ -102,6 +104,7 @@ def test_hoppers_tiles_for_transposed_weights(interleaved):
 
 
 @pytest.mark.parametrize("per", ["block", "channel"])
+@pytest.mark.exhaustive
 def test_hoppers_fp8_tiles(per):
     reports = inspected("sm_90", forward(per=per))
     exceptions = hopper.GEMM["fp8 input, " + ("gated" if per == "block" else "not scaled along k")]
@@ -112,6 +115,7 @@ def test_hoppers_fp8_tiles(per):
 
 
 @pytest.mark.parametrize("target", [target for target in TARGETS if target != "sm_90"])
+@pytest.mark.exhaustive
 def test_the_untuned_tiles(target):
     first_gemm = None if target in FAMILIES else slice(1)
     assert tiles_of(inspected(target, forward(), first_gemm)) == set(untuned.GEMM["dense"].values())
@@ -121,6 +125,7 @@ def test_the_untuned_tiles(target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.exhaustive
 def test_the_tiles_for_odd_layouts(target):
     wanted = [passes.check_forward(layer(tokens, 65, 33)) for tokens in (24, 512)]
     if target in WITH_FP8:
@@ -131,6 +136,7 @@ def test_the_tiles_for_odd_layouts(target):
 
 
 @pytest.mark.parametrize("target", FAMILIES)
+@pytest.mark.exhaustive
 def test_decoding_gating_and_a_training_step(target):
     call = layer(3, 256, 128, transposed=True, biased=True)
     kept = ArraySpec((6, 256), "bfloat16")

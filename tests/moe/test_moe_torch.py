@@ -107,6 +107,7 @@ def test_meta_and_fake_tensors_give_shapes_and_errors(without_data):
 
 
 @pytest.mark.parametrize("imports", ["torch, tilekit.moe", "tilekit.moe, torch"])
+@pytest.mark.exhaustive
 def test_an_exported_program_loads_in_another_process(python, tmp_path, imports):
     arguments = arguments_of_block()
     torch.export.save(torch.export.export(Block(), arguments), tmp_path / "block.pt2")

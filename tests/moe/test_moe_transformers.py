@@ -100,6 +100,7 @@ def check(module, x, ids, weights, peer="eager"):
 
 @on_both
 @pytest.mark.filterwarnings("error:tilekit")
+@pytest.mark.exhaustive
 def test_every_family_is_fused_and_matches_eager(device):
     classes = list(experts_classes())
     assert len({kind.__module__ for kind in classes}) >= (73 if IS_NEWEST else 54)

@@ -181,6 +181,7 @@ def test_new_token_counts_give_the_general_paths_bits(recorder, device, options)
 
 
 @pytest.mark.parametrize("is_fp8", [False, True], ids=["bf16", "fp8"])
+@pytest.mark.exhaustive
 def test_the_paths_agree_on_any_sequence_of_layers(recorder, device, is_fp8):
     def ones(*shape):
         return torch.ones(shape, dtype=torch.bfloat16, device=device)

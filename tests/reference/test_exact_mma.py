@@ -21,6 +21,7 @@ RECORDED = record_products.load(record_products.RECORDING)
 
 
 @pytest.mark.parametrize("dtype", sorted({kernel.dtype for kernel in RECORDED}))
+@pytest.mark.exhaustive
 def test_the_recorded_products(dtype):
     differing = []
     for kernel in (kernel for kernel in RECORDED if kernel.dtype == dtype):

@@ -23,6 +23,7 @@ def test_the_recording_is_compact():
 
 @settings(max_examples=60)
 @given(programs())
+@pytest.mark.exhaustive
 def test_generated_programs_are_clean_in_any_order(case):
     usual = case.run("reference")
     with tilekit.sanitize(keep_going=True) as findings, tilekit.schedule(0):

@@ -20,6 +20,7 @@ LOAD = """
 
 
 @pytest.mark.parametrize("migrated", [False, True])
+@pytest.mark.exhaustive
 def test_the_manifest_warms_the_same_calls(python, project, migrated, tilekit_backend):
     if migrated:
         python("-m", "tilekit", "migrate", "manifest-moe-v1.json")
@@ -40,12 +41,14 @@ def machine(request):
     return request.param
 
 
+@pytest.mark.exhaustive
 def test_the_miscompiled_kernel_is_rebuilt(python, machine):
     result = python("script.py", "bundle-moe-v1.zip", script=LOAD, **machine)
     keys, compiles = map(int, result.stdout.split())
     assert keys >= 16 and compiles >= 1 and "pick" in result.stderr
 
 
+@pytest.mark.exhaustive
 def test_without_a_compiler_the_error_names_the_command_that_migrates(
     python, machine, project, root
 ):

@@ -183,6 +183,7 @@ def rows(count, device):
         lambda kernel, x, out: kernel[1]([x.clone() for _ in range(12)], None, 1, out),
         lambda kernel, x, out: kernel[1](Pair(x, len(x) / 2), torch.float16, 1, out),
         lambda kernel, x, out: kernel[1](OnlyDLPack(x), x, 1, out),
+        lambda kernel, x, out: kernel[lambda args: args["b"].numel()](x, x.shape, ct.float32, out),
         lambda kernel, x, out: kernel[(1,), 0](x, None, 1, out),
         lambda kernel, x, out: kernel[1].with_options(programmatic_dependent_launch=True)(
             x, None, 1, out
@@ -299,3 +300,16 @@ def test_a_bound_launch_lets_go_of_its_arrays_at_once(recorder, device):
     assert reference() is not None
     del bound
     assert reference() is None
+
+
+def test_an_array_that_is_a_dataclass_is_read_anew(stand_in):
+    @dataclasses.dataclass
+    class Array:
+        def __init__(self, address):
+            self.__cuda_array_interface__ = Foreign(address, (4,)).__cuda_array_interface__
+
+    kernel = tilekit.tile_kernel(look)
+    for address in (1 << 20, 2 << 20):
+        kernel[1](None, None, None, Array(address))
+        assert stand_in.take()[0].parameters[0] == address.to_bytes(8, "little")
+    assert stand_in.general_launches == 1

@@ -30,7 +30,8 @@ class CudaInterface(Library):
         return View(name, self, array, array, *place, not read_only, interface.get("stream"))
 
     def device_of(self, array: Any, address: int) -> int:
-        return _device_of(address)
+        is_numbas = hasattr(symbolic.example_of(array), "__cuda_ndarray__")
+        return 0 if is_numbas and driver.device_count() == 1 else _device_of(address)
 
     def allocate(
         self, like: Any, device: int, shape: tuple[int, ...], dtype: str, stream: Stream | None

@@ -73,12 +73,23 @@ class Torch(Library):
     def allocate(
         self, like: Any, device: int, shape: tuple[int, ...], dtype: str, stream: Stream | None
     ) -> Any:
-        torch, own_dtype = self._torch, getattr(self._torch, "bool" if dtype == "bool_" else dtype)
+        torch, own_dtype = self._torch, self._dtype(dtype)
         if stream is None or device == HOST or stream.handle == self.current_stream()(device):
             return like.new_empty(shape, dtype=own_dtype)
         # The allocator reuses memory in the order of the stream that it was taken on.
         with torch.cuda.stream(torch_stream(stream, device)):
             return like.new_empty(shape, dtype=own_dtype)
+
+    def record_allocation(self, *args: Any) -> tuple[Any, Any]:
+        like, _, shape, dtype, stream = args
+        if stream is not None:
+            return super().record_allocation(*args)
+        own = like, shape, self._dtype(dtype)
+        array = symbolic.effect("{}.new_empty({}, dtype={})", *own, example=True)
+        return array, symbolic.effect("{}.data_ptr()", array, example=0)
+
+    def _dtype(self, name: str) -> Any:
+        return getattr(self._torch, name.removesuffix("_"))
 
     def address_of(self, array: Any) -> int:
         return array.data_ptr()

@@ -146,6 +146,11 @@ class Library:
         """A contiguous array on the device of `like`, for use on `stream` or the current one."""
         raise NotImplementedError
 
+    def record_allocation(self, *args: Any) -> tuple[Any, Any]:
+        """Adds `allocate` to a trace. Returns the array and its address."""
+        array = symbolic.run(self.allocate, *args, example=True)
+        return array, symbolic.run(self.address_of, array, example=0)
+
     def address_of(self, array: Any) -> int:
         """That of an array that `allocate` gave."""
         return self.describe("", array).address

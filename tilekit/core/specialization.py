@@ -142,9 +142,9 @@ class Family:
         """For a trace: the code that a launch with this key has just run."""
         if key in self.ready and target in self.ready[key].built:
             return self.ready[key].built[target]
+        symbolic.watch(installed)  # which may bring the key its own code
         if not (freezing.is_frozen() and (substitute := self._substitutes.get((key, target)))):
             raise symbolic.UntraceableError("The key is not warm.")
-        symbolic.watch(installed)  # which may bring the key its own code
         return substitute.built[target]
 
     def is_warm(self, key: CacheKey, target: Target) -> bool:

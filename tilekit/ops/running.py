@@ -91,8 +91,9 @@ class Runner:
 
         def allocate(shape: tuple[int, ...], dtype: str) -> Any:
             call = model.array, model.device, shape, dtype, None if joined else stream
-            new.append(symbolic.run(model.library.allocate, *call, example=True))
-            return symbolic.run(model.library.address_of, new[-1], example=0)
+            array, address = model.library.record_allocation(*call)
+            new.append(array)
+            return address
 
         offsets, size = {}, 0
         for name, spec in plan.arrays.items():

@@ -12,11 +12,13 @@ from .values import (
     concrete,
     effect,
     example_of,
+    folded,
     identity,
     is_between,
     mark_sizes,
     opaque,
     run,
+    varies,
     watch,
 )
 from .warm_paths import WarmPath

@@ -41,8 +41,8 @@ class Trace:
         self.sizes: dict[Node, None] = {}
         """Shapes, strides and counts. What follows from them alone is worth remembering."""
         self.pinned: set[Node] = set()
-        self.origins: dict[int, tuple[Node, Any]] = {}
-        """By id: each container of Symbols that stands for an object of the call, with its node."""
+        self.origins: dict[int, tuple[Node, Any, Any]] = {}
+        """By id: the node and the object that a container of Symbols stands for, and itself."""
         self.watched: list[Guard] = []
         """If one of these fails, the trace is out of date for every call."""
 

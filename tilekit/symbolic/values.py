@@ -16,6 +16,8 @@ _ARITHMETIC = {
     "add": "+", "sub": "-", "mul": "*", "floordiv": "//", "truediv": "/", "mod": "%",
     "lshift": "<<", "or": "|",
 }  # fmt: skip
+_ARRAY_PROTOCOLS = "__dlpack__", "__cuda_array_interface__"
+"""A dataclass that has one is not taken apart, since it may keep more than its fields."""
 _NEUTRAL = {"+": 0, "-": 0, "|": 0, "*": 1, "//": 1}
 
 
@@ -142,7 +144,16 @@ def _mapped(function: Callable[[Symbol], Any], value: Any) -> Any:
 
 def example_of(value: Any) -> Any:
     """What it is in the call that is being traced. Nothing that a later call does may follow."""
-    return _mapped(lambda symbol: symbol._example, value)
+    return _mapped(lambda symbol: symbol._example, value) if active.get() else value
+
+
+def _as_passed(value: Any) -> Any:
+    """As `example_of`, with the caller's own containers."""
+    if origin := _trace().origins.get(id(value)):
+        return origin[1]
+    if type(value) in (tuple, dict) and example_of(value) is not value:
+        return _rebuilt(value, {k: _as_passed(v) for k, v in (_parts(value) or {}).items()})
+    return example_of(value)
 
 
 def _pin(node: Node, value: Any) -> Any:
@@ -178,7 +189,10 @@ def wrap(node: Node, value: Any, is_input: bool = False) -> Any:
         _pin(trace.node("type({})", node), type(value))
     if isinstance(value, str | Enum | type):
         return _pin(node, value)
-    if type(value) is dict or (parts := _parts(value)) is None:
+    is_array = not isinstance(value, tuple | list) and any(
+        hasattr(value, n) for n in _ARRAY_PROTOCOLS
+    )
+    if is_array or type(value) is dict or (parts := _parts(value)) is None:
         return Symbol(node, value)
     if isinstance(value, tuple | list) and not hasattr(value, "_make"):
         _pin(trace.node("len({})", node), len(value))
@@ -188,7 +202,7 @@ def wrap(node: Node, value: Any, is_input: bool = False) -> Any:
         access = f"{{}}[{name}]" if type(name) is int else f"{{}}.{name}"
         parts[name] = wrap(trace.node(access, node), part, is_input)
     result = _rebuilt(value, parts)
-    trace.origins[id(result)] = node, result
+    trace.origins[id(result)] = node, value, result
     return result
 
 
@@ -216,6 +230,15 @@ def node_of(value: Any) -> Node:
     return trace.node(f"{{}}({holes})", trace.constant(type(value)), *nodes)
 
 
+def folded(number: Any) -> Any:
+    """The plain number, if the trace has pinned it."""
+    return example_of(number) if _is_fixed(number) else number
+
+
+def varies(value: Any) -> bool:
+    return type(value) is Symbol
+
+
 def identity(number: Any) -> Any:
     """Something hashable that two numbers share only if they are the same in every call."""
     return repr(example_of(number)) if _is_fixed(number) else number._node
@@ -238,7 +261,7 @@ def assume(holds: bool, template: str, *operands: Any) -> bool:
 
 def is_between(low: float, number: float, high: float) -> bool:
     """`low < number < high` as one guard, so that a trace serves the numbers on both sides."""
-    own = example_of((low, number, high)) if active.get() else (low, number, high)
+    own = example_of((low, number, high))
     return assume(own[0] < own[1] < own[2], "{} < {} < {}", low, number, high)
 
 
@@ -266,7 +289,7 @@ def call(function: Any, *args: Any) -> Any:
     """Calls a function that changes nothing. A trace does not look inside, but calls it again."""
     if not active.get():
         return function(*args)
-    own, *examples = example_of((function, *args))
+    own, *examples = _as_passed((function, *args))
     token = active.set(None)
     try:
         result = own(*examples)

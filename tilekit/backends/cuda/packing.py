@@ -5,6 +5,7 @@ import math
 import struct
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import count
 from typing import Any
 
 from ... import driver, symbolic
@@ -16,7 +17,7 @@ from ...core.backend import Launch
 from .cubins import Cubin
 
 # CUlaunchConfig: grid, block, no shared memory and the stream; then attributes and their count.
-_CONFIG = "6I8xQQQ"
+_CONFIG = (*"IIIIII", "8xQ", "Q", "Q")
 _SLOT = 8
 # Little-endian, so a 64-bit slot also serves an int32 parameter.
 _FORMATS = {"bool_": "?7x", "int32": "q", "int64": "q", "float32": "f4x", "address": "Q"}
@@ -28,16 +29,18 @@ TableOf = Callable[[ArrayList], int]
 class Packing:
     """Where some launches' configurations and parameters go in one buffer.
 
-    `fill(buffer, 0, *values)` writes them. A value that several parameters share has one slot.
+    Those that vary from call to call come first. A value that parameters share has one slot.
     """
 
     def __init__(self, device: int) -> None:
-        self.device, self.values, self._format = device, list[Any](), "<"
-        self._slots: dict[tuple[str, Any], int] = {}
-        self._launches: list[tuple[Cubin, int, list[int]]] = []
+        self.device = device
+        self._varying: dict[Any, tuple[str, Any]] = {}
+        self._configs: list[tuple[str, Any]] = []
+        self._fixed: dict[Any, tuple[str, Any]] = {}
+        self._launches: list[tuple[Cubin, list[Any]]] = []
 
     def add(self, cubin: Cubin, launch: Launch, stream: int, table_of: TableOf) -> None:
-        def slot(parameter: convention.Parameter) -> int:
+        def slot(parameter: convention.Parameter) -> Any:
             if isinstance(parameter, View):
                 return self._slot("address", parameter.address)
             if isinstance(parameter, ArrayList):
@@ -51,20 +54,26 @@ class Packing:
             and driver.device(self.device).is_hopper_or_newer
             and frontend.has_dependent_launch(cubin.bytecode_version)
         )
-        attributes = ctypes.addressof(_EARLY_START), early
-        config = self._append(_CONFIG, *launch.grid, 1, 1, 1, stream, *attributes)
-        slots = list(map(slot, convention.flatten(launch.arguments.values)))
-        self._launches.append((cubin, config, slots))
+        config = *launch.grid, 1, 1, 1, stream, ctypes.addressof(_EARLY_START), early
+        self._configs += zip(_CONFIG, config, strict=True)
+        self._launches.append((cubin, list(map(slot, convention.flatten(launch.arguments.values)))))
 
-    @property
-    def fill(self) -> Callable[..., None]:
-        return struct.Struct(self._format).pack_into
+    def changes(self) -> tuple[Callable[..., None], list[Any]]:
+        """`fill` and `values`, such that `fill(buffer, 0, *values)` readies a buffer for a call."""
+        fields = [*self._varying.values(), *self._configs[:-2]]
+        return _struct_of(fields).pack_into, [value for _, value in fields]
 
     def allocate(self) -> tuple[Any, ...]:
         """A buffer, and for each launch a function that submits it and returns 0 if it could."""
-        buffer = (ctypes.c_uint64 * (struct.calcsize(self._format) // _SLOT))()
+        fields = [*self._varying.values(), *self._configs, *self._fixed.values()]
+        data = _struct_of(fields).pack(*(0 if symbolic.varies(v) else v for _, v in fields))
+        buffer = (ctypes.c_uint64 * (len(data) // _SLOT)).from_buffer_copy(data)
+        configs = range(_SLOT * len(self._varying), len(data), struct.calcsize("".join(_CONFIG)))
+        offsets = dict(zip(self._varying, count(0, _SLOT)))
+        offsets |= zip(self._fixed, count(len(data) - _SLOT * len(self._fixed), _SLOT))
         start, submits = ctypes.addressof(buffer), []
-        for cubin, config, slots in self._launches:
+        for (cubin, keys), config in zip(self._launches, configs, strict=False):
+            slots = [offsets[key] for key in keys]
             submit = partial(
                 _untyped("cuLaunchKernelEx"),
                 ctypes.byref(buffer, config),
@@ -77,17 +86,14 @@ class Packing:
             submits.append(submit if is_alone else partial(_if_current, self.device, submit))
         return buffer, *submits
 
-    def _slot(self, dtype: str, value: Any) -> int:
-        key = dtype, symbolic.identity(value)
-        if key not in self._slots:
-            self._slots[key] = self._append(_FORMATS[dtype], value)
-        return self._slots[key]
+    def _slot(self, dtype: str, value: Any) -> Any:
+        value, key = symbolic.folded(value), (dtype, symbolic.identity(value))
+        (self._varying if symbolic.varies(value) else self._fixed)[key] = _FORMATS[dtype], value
+        return key
 
-    def _append(self, format: str, *values: Any) -> int:
-        offset = struct.calcsize(self._format)
-        self._format += format
-        self.values += values
-        return offset
+
+def _struct_of(fields: list[tuple[str, Any]]) -> struct.Struct:
+    return struct.Struct("<" + "".join(format for format, _ in fields))
 
 
 def packed(
@@ -95,9 +101,7 @@ def packed(
 ) -> Callable[[], None]:
     """A function that makes one launch."""
     (packing := Packing(device)).add(cubin, launch, stream, table_of)
-    buffer, submit = packing.allocate()
-    packing.fill(buffer, 0, *packing.values)
-    return partial(submit_on, device, submit)
+    return partial(submit_on, device, packing.allocate()[1])
 
 
 def submit_on(device: int, submit: Callable[[], int]) -> None:

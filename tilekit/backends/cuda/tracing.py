@@ -36,8 +36,8 @@ def record(launches: Sequence[tuple[Launch, Cubin]], device: int) -> int:
     for launch, cubin in launches:
         packing.add(cubin, launch, stream, table_of)
     symbolic.effect(_TAKE, pool, packing.allocate)
-    holes = "{}, " * len(packing.values)
-    symbolic.effect(f"{{}}(packed[0], 0, {holes})", packing.fill, *packing.values)
+    fill, values = packing.changes()
+    symbolic.effect("{}(packed[0], 0, " + "{}, " * len(values) + ")", fill, *values)
     for number in range(1, len(launches) + 1):
         symbolic.effect(f"if packed[{number}](): {{}}({device}, packed[{number}])", submit_on)
     symbolic.effect("{}.append(packed)", pool)

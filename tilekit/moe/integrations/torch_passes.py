@@ -9,7 +9,7 @@ from torch import Tensor
 from ...errors import ArgumentError, CompilerError, RecompileError
 from ..formats import format_of
 from ..plans import passes
-from ..plans.call import LAYER, Call, Operands
+from ..plans.call import LAYER, NAMES, Call, Operands
 
 
 def forward(call: Call, stream: Any = None) -> tuple[Tensor, Tensor | None]:
@@ -36,7 +36,7 @@ def backward(
         preactivations = passes.forward(call, None, True).arrays["preactivations"]
     arrays = passes.backward(call, out_gradient.contiguous(), preactivations, (*wanted,)).arrays
     gradients: list[Tensor | None] = [None] * len(wanted)
-    for position, (name, operand) in enumerate(zip(call.names, call.operands, strict=False)):
+    for position, (name, operand) in enumerate(zip(NAMES[call.kind], call.operands, strict=False)):
         if wanted[position]:
             gradient = arrays[f"{name}_gradient"]
             if gradient.dim() == 3 and not operand.is_contiguous():
@@ -46,7 +46,7 @@ def backward(
 
 
 def refuse_frozen_formats(call: Call) -> None:
-    given, names = call.operands, call.names
+    given, names = call.operands, NAMES[call.kind]
     stacks = (names.weights, given.weights), (names.down_weights, given.down_weights)
     for name, weights in stacks if torch.is_grad_enabled() else ():
         format = format_of(weights)

@@ -50,10 +50,16 @@ class Operands(NamedTuple):
         yield from self.flattened()[1]
 
 
-_MATMUL_NAMES = Operands("input", "expert_weights", "bias", "route_weights", "", "")
-_LAYER_NAMES = Operands(
-    "input", "gate_up_weights", "gate_up_bias", "route_weights", "down_weights", "down_bias"
-)
+NAMES = {
+    LAYER: Operands(
+        "input", "gate_up_weights", "gate_up_bias", "route_weights", "down_weights", "down_bias"
+    ),
+    **dict.fromkeys(
+        (TOKEN_ROWS, ROUTED_ROWS),
+        Operands("input", "expert_weights", "bias", "route_weights", "", ""),
+    ),
+}
+"""The operands of each kind of call, as its caller knows them."""
 
 
 class Call(NamedTuple):
@@ -64,20 +70,15 @@ class Call(NamedTuple):
     activation: Activation
     """A matmul ignores it."""
 
-    @property
-    def names(self) -> Operands:
-        """The operands, as the caller knows them."""
-        return _LAYER_NAMES if self.kind == LAYER else _MATMUL_NAMES
-
     def named_arrays(self) -> list[tuple[str, Any]]:
         found: list[tuple[str, Any]] = []
-        for name, operand in zip(self.names, self.operands, strict=True):
+        for name, operand in zip(NAMES[self.kind], self.operands, strict=True):
             format = format_of(operand)
             found += zip(format.names_for(name), format.arrays_of(operand), strict=True)
         return found
 
     def stack(self, field: str, dtypes: tuple[str, ...] = HALF_FLOATS) -> tuple[Stack, list[View]]:
-        name, weights = getattr(self.names, field), getattr(self.operands, field)
+        name, weights = getattr(NAMES[self.kind], field), getattr(self.operands, field)
         return formats.checked(name, weights, self.routes.experts, self.allow_large_weights, dtypes)
 
     def request(self, operation: Operation, views: list[View]) -> Request:

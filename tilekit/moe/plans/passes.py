@@ -9,7 +9,7 @@ from ...arrays import contiguous
 from ...ops.plan import Spec
 from ...ops.running import Request, Runner
 from . import layer, matmul
-from .call import LAYER, ROUTED_ROWS, Call
+from .call import LAYER, NAMES, ROUTED_ROWS, Call
 
 
 def check_forward(call: Call, out: Any = None, for_training: bool = False) -> Request:
@@ -31,7 +31,9 @@ def check_backward(
     views = [gradient, *request.views[x is None :]]
     if call.kind == LAYER:
         views.append(arrays.require("preactivations", preactivations))
-    names = " ".join(name for name, is_wanted in zip(call.names, wanted, strict=False) if is_wanted)
+    names = " ".join(
+        name for name, is_wanted in zip(NAMES[call.kind], wanted, strict=False) if is_wanted
+    )
     fields: dict[str, Any] = {"out": Spec.of(gradient, batched=True), "wanted": names}
     kind = layer.LayerBackward if call.kind == LAYER else matmul.MatmulBackward
     return request._replace(operation=kind(**vars(request.operation) | fields), views=views)
