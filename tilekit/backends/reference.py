@@ -13,6 +13,7 @@ from tilekit_reference.interpreter.memory.space import Buffer, Table
 from tilekit_reference.interpreter.program import Program
 
 from ..arrays import HOST, View
+from ..compiler import frontend
 from ..core import convention, modes
 from ..core.arguments import Arguments, ArrayList, Scalar
 from ..core.backend import Backend, Launch
@@ -41,7 +42,12 @@ class ReferenceBackend(Backend):
         self.target = Target("reference", architecture)
 
     def compile(self, specialization: Specialization) -> _Code:
-        return _Code(specialization.key, specialization.export(VERSION, self.target.architecture))
+        token = frontend.marking_slices.set(True)
+        try:
+            bytecode = specialization.export(VERSION, self.target.architecture)
+        finally:
+            frontend.marking_slices.reset(token)
+        return _Code(specialization.key, bytecode)
 
     def launch(self, launch: Launch) -> _Code:
         arguments, code = launch.arguments, self.prepare(launch)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, wraps
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,6 +28,8 @@ OPTIONS = {"num_ctas": None, "num_worker_warps": None, "occupancy": None, "opt_l
 
 exporting = ContextVar("tilekit.exporting", default=BYTECODE_VERSIONS[-1])
 """The bytecode version that the front end is writing."""
+marking_slices = ContextVar("tilekit.marking_slices", default=False)
+"""Whether the bytecode is for the sanitizer, which must know each slice's bounds."""
 exclusive = fork_safe_lock()
 """Held by the front end and by late imports, whose own locks are not safe to fork."""
 _INSPECT_AS_IMPORTED = SimpleNamespace(**vars(inspect) | {"findsource": sources.find})
@@ -53,6 +55,11 @@ def capability_queries() -> list[tuple[Any, str]]:
     name = "get_compute_capability"
     modules = (module for path, module in list(sys.modules.items()) if path.startswith("cuda.tile"))
     return [(module, name) for module in modules if name in vars(module)]
+
+
+def constraints_query() -> tuple[Any, str]:
+    """Likewise for its question about a call's arguments."""
+    return compilation._signature, "get_parameter_constraints_from_pyargs"
 
 
 def compiler_timeout() -> float | None:
@@ -138,6 +145,7 @@ def _afresh(function: Callable[..., Any], version: str) -> Iterator[None]:
     from cuda.tile._passes import ast2hir
 
     _teach_divisible_scalars()
+    _teach_marked_slices()
     # cuTile keeps each parsed function with the globals that it had then. Ours never change.
     if not function.__globals__.get("__name__", "").startswith("tilekit."):
         ast2hir.get_function_hir.cache_clear()
@@ -181,3 +189,32 @@ def _teach_divisible_scalars() -> None:
         return state.list_array_tracker.update(variables[0], analysis.ALWAYS_TRUE_AGG_PREDICATE)
 
     analysis._register_leaf_param = register_with_divisor
+
+
+@cache
+def _teach_marked_slices() -> None:
+    """cuTile drops a slice's length if nothing uses it, and folds a constant start away.
+
+    So while `marking_slices`, the slice's address gets `(start & length) & (axis & 0)` added to it.
+    The interpreter reads the three from that, and removes it.
+    """
+    from cuda.tile._ir import arithmetic_ops, ops
+
+    implementations = ops.tile_impl_registry.op_implementations
+    plain = implementations[ct.Array.slice]
+
+    def both(*operands: Any) -> Any:
+        wide = (ops.astype(operand, ct.int64) for operand in operands)
+        return arithmetic_ops.binary_bitwise_tensorlike_raw("and_", *wide)
+
+    @wraps(plain)
+    def marked(array: Any, axis: Any, start: Any, stop: Any) -> Any:
+        result = plain(array, axis, start, stop)
+        if not marking_slices.get():
+            return result
+        value, number = result.get_aggregate(), axis.get_constant() % array.get_type().ndim
+        zero = both(*map(ops.loosely_typed_const, (number, 0)))
+        base = ops.pointer_offset(value.base_ptr, both(both(start, value.shape[number]), zero))
+        return ops.make_array_value(array.get_type(), base, value.shape, value.strides)
+
+    implementations[ct.Array.slice] = marked

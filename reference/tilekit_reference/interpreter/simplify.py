@@ -1,7 +1,5 @@
 """Rewrites a function so that every value is a tile, and nothing idle is left to execute."""
 
-from collections import Counter
-
 from ..ir import TOKEN, Function, Location, Op, Region, Tile, Value
 from ..ir.elements import I32, I64
 from ..ir.kinds import ACCESSES
@@ -23,7 +21,7 @@ _MOST_PARTS = 32
 def simplify(function: Function, observed: bool) -> None:
     """An observer needs assumptions, broadcasts and address arithmetic left as they were."""
     simplifier = _Simplifier(function, observed)
-    simplifier.region(function.body, {})
+    simplifier.region(function.body)
     function.body.ops[:0] = [value.op for value in simplifier.constants.values() if value.op]
     _remove_unused(function.body, set())
 
@@ -33,10 +31,8 @@ class _Simplifier:
         self.function, self.observed = function, observed
         self.same: dict[Value, Value] = {}
         self.constants: dict[int, Value] = {}
-        self.offsets = Counter(op.location for op in function.body.walk() if op.name == "offset")
 
-    def region(self, region: Region, lengths: dict[Location, Op]) -> None:
-        """`lengths` holds the latest scalar subtraction in scope from each place in the source."""
+    def region(self, region: Region) -> None:
         region.arguments = [value for value in region.arguments if value.type != TOKEN]
         kept = []
         for op in region.ops:
@@ -44,8 +40,10 @@ class _Simplifier:
             op.set_operands([(r, self.same.get(v, v)) for r, v in operands if v.type != TOKEN])
             op.results = [value for value in op.results if value.type != TOKEN]
             for inner in op.regions:
-                self.region(inner, lengths.copy())
-            if not self.observed and (op.name == "assume" or _multiplies_by_one(op)):
+                self.region(inner)
+            if not self.observed and (
+                op.name == "assume" or _multiplies_by_one(op) or _marked_slice(op)
+            ):
                 self.same[op.results[0]] = op.operands[0]
                 continue
             if "view" in op.roles:
@@ -55,9 +53,7 @@ class _Simplifier:
             elif op.name in ("reduce", "scan"):
                 _declare_captures(op)
             if self.observed and op.name in ACCESSES:
-                self._declare_slices(op, lengths)
-            elif op.name == "subi" and not op.type.shape:
-                lengths[op.location] = op
+                self._declare_slices(op)
             if op.name not in REWRITTEN_AWAY:
                 kept.append(op)
         region.ops = kept
@@ -95,7 +91,7 @@ class _Simplifier:
         """Keeps `base + rows + columns` and `row_mask & column_mask` as their small parts."""
 
         base, terms, masks, indices = op.operands[0], [], op.named("mask"), []
-        if base.op and base.op.name == "offset":
+        if base.op and base.op.name == "offset" and not _marked_slice(base.op):
             base, offset = base.op.operands
             terms = [offset] if self.observed else _parts(_before_widening(offset), "addi")
             indices = _axis_indices(op, offset) if self.observed else []
@@ -110,27 +106,26 @@ class _Simplifier:
             + [(role, value) for role, value in operands if role not in (*ADDRESS_ROLES, "mask")]
         )
 
-    def _declare_slices(self, access: Op, lengths: dict[Location, Op]) -> None:
-        """Adds the start, stride and length of each slice on the way to the base, outermost last.
+    def _declare_slices(self, access: Op) -> None:
+        """Adds the start, length and axis of each slice on the way to the base, outermost last."""
+        pointer = _behind(access.operands[0], "broadcast", "reshape", "assume")
+        while (maker := pointer.op) and maker.name == "offset" and not maker.type.shape:
+            access.operands += (bounds := _marked_slice(maker))
+            access.roles += ["slice"] * len(bounds)
+            pointer = _behind(maker.operands[0], "assume")
 
-        The front end drops a length that nothing uses. It is then given as -1.
-        """
-        maker = _behind(access.operands[0], "broadcast", "reshape", "assume").op
-        while maker and maker.name == "offset" and not maker.type.shape:
-            product = _behind(maker.operands[1], "assume").op
-            if not product or product.name != "muli":
-                return
-            start, stride = product.operands
-            length, difference = self._constant(-1), lengths.get(maker.location)
-            # An unrolled loop makes several slices at one place.
-            if difference and (
-                self.offsets[maker.location] == 1
-                or _behind(start, "exti") is _behind(difference.operands[1], "exti")
-            ):
-                length = difference.results[0]
-            access.operands += [start, stride, length]
-            access.roles += ["slice"] * 3
-            maker = _behind(maker.operands[0], "assume").op
+
+def _marked_slice(op: Op) -> list[Value]:
+    """The start, length and axis in an offset of `(start & length) & (axis & 0)`, if it is one."""
+    mark = _behind(op.operands[1], "assume").op if op.name == "offset" else None
+    if not mark or mark.name != "andi":
+        return []
+    bounds, zero = (_behind(operand, "assume").op for operand in mark.operands)
+    if not (bounds and zero and bounds.name == zero.name == "andi"):
+        return []
+    last = _behind(zero.operands[1], "assume", "exti").op
+    is_zero = last and last.name == "constant" and not any(last.attributes["data"])
+    return [*bounds.operands, zero.operands[0]] if is_zero else []
 
 
 def _behind(value: Value, *names: str) -> Value:

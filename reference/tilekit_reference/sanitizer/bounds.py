@@ -21,11 +21,11 @@ class Violation(NamedTuple):
 
 
 class _Slice(NamedTuple):
-    """One `Array.slice` on the way to an access. A length that is not known is negative."""
+    """One `Array.slice` on the way to an access."""
 
     start: Number
-    stride: Number
     length: Number
+    axis: Number
 
 
 class _Limit(NamedTuple):
@@ -111,22 +111,17 @@ def _place(
     shifts: list[Number] = [0] * len(buffer.shape)
     limits = []
     for whole in slices:
-        start, stride, length = (of_lanes(field, lanes) for field in whole)
-        axes = [axis for axis, own in enumerate(buffer.strides) if own == lowest(stride)]
-        if len(axes) == 1:  # else only the address can tell where the view is
-            if lowest(length) >= 0:
-                limits.append(_Limit(axes[0], shifts[axes[0]], length))
-            shifts[axes[0]], offset = shifts[axes[0]] + start, offset - start * stride
-        elif axes:
-            limits.clear()
-            break
+        start, length = of_lanes(whole.start, lanes), of_lanes(whole.length, lanes)
+        axis = lowest(whole.axis)
+        limits.append(_Limit(axis, shifts[axis], length))
+        shifts[axis], offset = shifts[axis] + start, offset - start * buffer.strides[axis]
     corner, rest = buffer.indices(offset)
     return [a + b for a, b in zip(corner, shifts, strict=True)], rest, limits
 
 
 def _slices_past_parents(tiles: Tiles, slices: list[_Slice]) -> Iterator[Violation]:
     for buffer, lanes in tiles.memory.owners(np.atleast_1d(tiles.base)):
-        if tiles.is_whole(buffer) or not _has_its_layout(tiles, buffer, lanes):
+        if (tiles.is_whole(buffer) and not slices) or not _has_its_layout(tiles, buffer, lanes):
             continue
         corner, rest, limits = _place(buffer, of_lanes(tiles.base, lanes), slices, lanes)
         extents = [of_lanes(extent, lanes) for extent in _in_array_order(tiles, tiles.extents)]
