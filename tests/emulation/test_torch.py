@@ -131,7 +131,7 @@ def test_narrow_products_accumulate_in_float32(dtype, monkeypatch):
         (torch.einsum("ik,jk->ij", narrow_x, narrow_w), exact),
         (torch.nn.functional.linear(narrow_x, narrow_w, narrow_w[:, 0]), exact + w[:, 0]),
     ]:
-        assert torch.equal(product, expected.to(dtype))
+        assert torch.equal(product.cpu(), expected.cpu().to(dtype))
 
 
 def test_the_cpus_own_products_are_left_alone(request):
@@ -146,3 +146,81 @@ def test_what_is_not_served_says_so():
     for call in (torch.cuda.CUDAGraph, *need_a_context):
         with pytest.raises(TilekitError, match="not served on the CPU.*--compare"):
             call()
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        torch.matmul,
+        torch.nn.functional.linear,
+        lambda a, b: torch.einsum("ij,jk->ik", [a, b]),
+        lambda a, b: torch.nn.functional.linear(a, a, b[0]),
+        lambda a, b: torch.addmm(b, a, a),
+        lambda a, b: torch.mm(a, b, out_dtype=torch.float32),
+        lambda a, b: torch.nn.functional.scaled_dot_product_attention(a[None], b[None], b[None]),
+    ],
+)
+def test_a_product_of_mixed_dtypes_is_refused(product):
+    with pytest.raises(RuntimeError):
+        product(ones(4, 4, dtype=torch.bfloat16), ones(4, 4))
+
+
+def test_products_that_may_mix_dtypes():
+    half, full = ones(1, 257, dtype=torch.bfloat16), ones(257, 1)
+    with torch.autocast("cuda", torch.bfloat16):
+        assert (half @ full).dtype == torch.bfloat16
+    assert torch.mm(half, half.T, out_dtype=torch.float32).item() == 257
+    assert torch.baddbmm(ones(1), half[None], half.T[None], torch.float32, beta=2).item() == 259
+    attend = torch.nn.functional.scaled_dot_product_attention
+    assert attend(half[None], half[None], half[None], ones(1, 1)).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda gpu, host: gpu + host,
+        lambda gpu, host: torch.cat([host, gpu]),
+        lambda gpu, host: torch.where(host > 0, gpu, 0),
+        lambda gpu, host: torch.nn.Linear(4, 4)(gpu),
+        lambda gpu, host: host[gpu.long()],
+        lambda gpu, host: gpu.numpy(),
+        lambda gpu, host: np.asarray(gpu),
+    ],
+)
+def test_a_forgotten_move_warns(mistake):
+    with pytest.warns(RuntimeWarning, match="refuses this on a real GPU"):
+        mistake(ones(), torch.ones(4))
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_a_gpu_allows_across_devices_is_silent():
+    gpu, host, layer = ones(), torch.ones(4), torch.nn.Linear(4, 4).cuda()
+    gpu[torch.tensor([0, 1])] = gpu[host.long()][:2] * torch.tensor(2.0)
+    host[:] = gpu.copy_(host).view_as(host)
+    layer.load_state_dict(torch.nn.Linear(4, 4).state_dict())
+    layer.weight.register_hook(lambda gradient: gradient * gpu)
+    layer(gpu).sum().backward()
+    torch.optim.AdamW(layer.parameters()).step()
+    assert gpu.cpu().numpy().tolist() == gpu.numpy(force=True).tolist() == gpu.tolist() == [1] * 4
+    assert "1." in repr(gpu)
+
+
+def test_the_memory_counters_follow_the_tensors(capsys):
+    before, kept = torch.cuda.memory_allocated(), ones(1000)
+    torch.cuda.reset_peak_memory_stats()
+    view, _ = (kept * 2)[:5], torch.ones(1 << 20)
+    assert torch.cuda.memory.memory_allocated() - before == 2 * 4096
+    del view
+    assert torch.cuda.memory_allocated() - before == 4096
+    assert torch.cuda.max_memory_allocated() - before == 2 * 4096
+    assert torch.cuda.memory_stats()["allocated_bytes.all.peak"] - before == 2 * 4096
+    assert capsys.readouterr().err.count("peak memory counts") == 1
+
+
+def test_everyday_calls_answer_as_on_a_gpu():
+    assert ones().type() == "torch.cuda.FloatTensor" and torch.ones(1).type() == "torch.FloatTensor"
+    moved = torch.ones(1).type("torch.cuda.HalfTensor")
+    assert moved.is_cuda and moved.dtype == torch.float16 and ones().type(torch.int8).is_cuda
+    assert ones().record_stream(torch.cuda.Stream()) is None and torch.cuda.is_initialized()
+    assert torch.cuda.Stream.priority_range() == (0, -3)
+    assert torch.equal(torch.cuda.random.get_rng_state(), torch.get_rng_state())

@@ -10,9 +10,9 @@ import cuda.tile as ct
 from ..core import modes
 from ..core.arguments import Arguments
 from ..core.backend import Grid, Launch
-from ..core.keys import CacheKey, details
-from ..core.parameters import Parameters
+from ..core.keys import CacheKey
 from ..core.specialization import Family
+from ..emulation.cutile_on_cpu import with_cutiles_hints
 from ..emulation.patches import Patches
 from ..errors import TilekitError
 from ..inspection import gpus
@@ -32,12 +32,8 @@ class Advisor:
         patches.enter_context(modes.hooked(self._watch))
 
     def _watch(self, launch: Launch, submit: Callable[[], None]) -> None:
-        family, arguments, args = launch.family, launch.arguments, launch.args
-        if family.is_plain_cutile:  # ct.launch gives hints for arrays, and none for scalars
-            named = zip(family.parameters.names, args, strict=True)
-            scalars = [name for name, value in named if isinstance(value, int)]
-            parameters = Parameters(family.function, scalars)
-            arguments = Arguments(parameters, details(arguments.key).options, launch.grid, args)
+        family = launch.family
+        arguments = with_cutiles_hints(launch) if family.is_plain_cutile else launch.arguments
         size, identity = sum(view.span for view in arguments.views), (family, arguments.key)
         if identity not in self._largest or size > self._largest[identity][0]:
             bare = {view: replace(view, array=None, owner=None) for view in arguments.views}

@@ -8,6 +8,7 @@ from typing import Any
 
 import cuda.tile as ct
 import numpy as np
+from cuda.tile import compilation
 
 from tilekit_reference.sanitizer import SanitizerError
 
@@ -15,38 +16,53 @@ from ..arrays import parse_stream
 from ..arrays.torch_state import is_tensor, is_tracing, untraced
 from ..compiler import frontend
 from ..core import modes
+from ..core.arguments import Arguments
+from ..core.backend import Launch
+from ..core.keys import details
+from ..core.parameters import Parameters
+from ..core.signature import signature
 from ..errors import ArgumentError
 from ..kernel import kernel_of, tile_kernel
-from ..launcher import Launcher
+from ..launcher import Launcher, describe
 from ..launching import Kernel
 from ..support import caller
-from . import cupy_arrays, timing, torch_placement
+from . import cupy_arrays, mixing, timing, torch_placement
 from .device import Gpu
 from .patches import Patches
 
+_wrapped: dict[tuple[Any, ...], Kernel] = {}
 
-class PlainKernels:
+
+def plain_launcher(kernel: Any, grid: Any, stream: Any = None) -> Launcher:
     """Gives what ct.launch takes the form of a tile_kernel."""
+    if not isinstance(kernel, ct.kernel):
+        raise ArgumentError(f"ct.launch takes a ct.kernel, and `kernel` is {kernel!r}.")
+    function, options = frontend.unwrap(kernel)
+    if (identity := (function, repr(options))) not in _wrapped:
+        # Hints change no result, and each new one would run the front end again.
+        names = inspect.signature(function).parameters
+        _wrapped[identity] = kernel_of(tile_kernel(kernel, do_not_specialize=names))
+        _wrapped[identity].family.is_plain_cutile = True
+    return Launcher(_wrapped[identity], 1 if grid == () else grid, parse_stream(stream))
 
-    def __init__(self) -> None:
-        self._wrapped: dict[tuple[Any, ...], Kernel] = {}
 
-    def launcher(self, kernel: Any, grid: Any, stream: Any = None) -> Launcher:
-        if not isinstance(kernel, ct.kernel):
-            raise ArgumentError(f"ct.launch takes a ct.kernel, and `kernel` is {kernel!r}.")
-        function, options = frontend.unwrap(kernel)
-        identity = function, repr(options)
-        if identity not in self._wrapped:
-            # Hints change no result, and each new one would run the front end again.
-            names = inspect.signature(function).parameters
-            self._wrapped[identity] = kernel_of(tile_kernel(kernel, do_not_specialize=names))
-            self._wrapped[identity].family.is_plain_cutile = True
-        return Launcher(self._wrapped[identity], 1 if grid == () else grid, parse_stream(stream))
+def with_cutiles_hints(launch: Launch) -> Arguments:
+    """ct.launch gives hints for arrays, and none for scalars."""
+    named = zip(launch.family.parameters.names, launch.args, strict=True)
+    parameters = Parameters(launch.family.function, [n for n, v in named if isinstance(v, int)])
+    return Arguments(parameters, details(launch.arguments.key).options, launch.grid, launch.args)
+
+
+def _constraints(kernel: Any, args: tuple[Any, ...], convention: Any) -> list[Any]:
+    """What KernelSignature.from_kernel_args would learn from the driver."""
+    key = with_cutiles_hints(describe(plain_launcher(kernel, 1), args, {})).key
+    return [
+        compilation.ScalarConstraint(own.dtype) if type(own) is frontend.DivisibleScalar else own
+        for own in signature(key).parameters
+    ]
 
 
 def install(patches: Patches, target: str | None, gpu: Gpu) -> None:
-    kernels = PlainKernels()
-
     def launch(
         stream: Any,
         grid: Any,
@@ -59,9 +75,10 @@ def install(patches: Patches, target: str | None, gpu: Gpu) -> None:
         options = {"programmatic_dependent_launch": programmatic_dependent_launch}
         if is_tracing():
             return untraced(launch)(stream, grid, kernel, args, **options)
-        launcher = kernels.launcher(kernel, grid).with_options(**options)
-        _warn_of_host_arrays(frontend.unwrap(kernel)[0], args)
-        timing.note_if_timed()
+        launcher = plain_launcher(kernel, grid).with_options(**options)
+        if not mixing.is_allowed.get():
+            _warn_of_host_arrays(frontend.unwrap(kernel)[0], args)
+            timing.note_if_timed()
         # Kernels in the wild count on undetermined padding being finite, as it is on a GPU.
         with modes.changed(backend="reference", target=target, finite_padding=True):
             return launcher(*args)
@@ -111,6 +128,7 @@ def install(patches: Patches, target: str | None, gpu: Gpu) -> None:
 
     patches.attribute(ct, "launch", launch)
     patches.attribute(ct.tune, "exhaustive_search", search)
+    patches.attribute(*frontend.constraints_query(), _constraints)
     patches.item(os.environ, "TILEKIT_BACKEND", "reference")
     for module, name in frontend.capability_queries():
         patches.attribute(module, name, lambda device_id=0: (gpu.major, gpu.minor))

@@ -72,6 +72,10 @@ class Stream(contextlib.nullcontext[Any]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(self)
 
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
+
     def query(self) -> bool:
         return True
 

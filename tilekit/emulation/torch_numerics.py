@@ -12,6 +12,8 @@ _CONTRACTIONS = {
 }  # fmt: skip
 # On a GPU these accumulate 16-bit floats in float32. On a CPU they are less exact, or very slow.
 _ACCUMULATING = {*_CONTRACTIONS, "layer_norm", "group_norm", "rms_norm"}
+_WIDENING = {"mm": 2, "bmm": 2, "addmm": 3, "baddbmm": 3}
+"""These take an `out_dtype` on a GPU, after so many tensors."""
 _SLAB = 1 << 18
 _AUTOCAST_TO_FLOAT32 = {
     "__pow__", "binary_cross_entropy_with_logits", "cosine_similarity", "cross_entropy", "cumprod",
@@ -31,6 +33,10 @@ def call(torch: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> An
         args, kwargs = _cast((args, kwargs), (torch.float32, *halves), narrow)
     elif name in _AUTOCAST_TO_FLOAT32 and torch.is_autocast_enabled("cuda"):
         args, kwargs = _cast((args, kwargs), halves, torch.float32)
+    if name in _WIDENING and (wide := _widened_product(torch, function, args, kwargs)) is not None:
+        return wide
+    if name in _CONTRACTIONS and _mixes_dtypes(torch, name, args, kwargs):
+        return function(*args, **kwargs)  # which refuses them, as on a GPU
     if name != _ATTENTION:
         return (
             _accumulate(torch, function, args, kwargs)
@@ -42,6 +48,29 @@ def call(torch: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> An
     # The program may have allowed only backends that a CPU lacks.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
         return _accumulate(torch, function, args, kwargs)
+
+
+def _widened_product(torch: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    """None if the call has no `out_dtype`."""
+    count, options = _WIDENING[function.__name__], dict(kwargs)
+    dtype = options.pop("out_dtype", args[count] if len(args) > count else None)
+    if not isinstance(dtype, torch.dtype):
+        return None
+    left, right = (tensor.dtype for tensor in args[count - 2 : count])
+    if left != right or dtype not in (left, torch.float32) or left == torch.float64 != dtype:
+        raise RuntimeError(f"{function.__name__} cannot give {dtype} from {left} and {right}.")
+    tensors = _cast(args[:count], (torch.float16, torch.bfloat16), torch.float32)
+    return function(*tensors, **options).to(dtype)
+
+
+def _mixes_dtypes(torch: Any, name: str, args: Any, kwargs: Any) -> bool:
+    if name == "multi_head_attention_forward":
+        args, kwargs = args[:3], {}
+    elif name == _ATTENTION:  # a mask may be float32
+        args, kwargs = args[:3], {key: kwargs.get(key) for key in ("query", "key", "value")}
+    given = (*args, *kwargs.values())
+    flat = (item for own in given for item in (own if type(own) in (tuple, list) else [own]))
+    return len({value.dtype for value in flat if torch.is_tensor(value)}) > 1
 
 
 def _cast(value: Any, dtypes: tuple[Any, ...], to: Any) -> Any:

@@ -1,25 +1,24 @@
 """torch's "cuda" device, streams and events, served on the CPU."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from . import torch_callbacks, torch_placement
+from . import torch_callbacks, torch_memory, torch_placement
 from .device import Event, Gpu, NotServedError, Stream, not_served, nothing, synchronize
 from .patches import Patches
 
 _IDLE = (
-    "_sleep", "empty_cache", "init", "ipc_collect",
-    "reset_accumulated_memory_stats", "reset_max_memory_allocated", "reset_peak_memory_stats",
-    "set_device", "set_per_process_memory_fraction", "set_stream",
+    "_sleep", "empty_cache", "init", "ipc_collect", "reset_accumulated_memory_stats", "set_device",
+    "set_per_process_memory_fraction", "set_stream",
 )  # fmt: skip
-_NO_BYTES = ("max_memory_allocated", "max_memory_reserved", "memory_allocated", "memory_reserved")
 _ACCELERATOR = {
     "current_device_index": "current_device",
     "set_device_index": "set_device",
     **{name: name for name in ("current_stream", "device_count", "empty_cache", "synchronize")},
+    **{name: name for name in ("memory_allocated", "max_memory_allocated", "memory_reserved")},
+    **{name: name for name in ("max_memory_reserved", "memory_stats", "reset_peak_memory_stats")},
 }
 _NOT_SERVED = ("CUDAGraph", "MemPool", "graph", "make_graphed_callables")
 
@@ -45,16 +44,19 @@ def _loaded(storage: Any, location: str) -> Any:
     """What torch.load makes of a storage that is due on a GPU."""
     if not location.startswith("cuda"):
         return None
-    storage._tilekit_cuda = True
+    storage._tilekit_cuda = torch_memory.Allocation(storage.nbytes())
     return storage
 
 
 def _explaining(start_cuda: Callable[[], None]) -> Callable[[], None]:
     def start() -> None:
+        token = torch_callbacks.compiling_for_cpu.set(True)  # or CUDA would seem to have started
         try:
             start_cuda()
         except (AssertionError, RuntimeError) as error:
             raise NotServedError.of("This call, which needs a real CUDA context,") from error
+        finally:
+            torch_callbacks.compiling_for_cpu.reset(token)
 
     return start
 
@@ -89,17 +91,15 @@ def install(patches: Patches, torch: Any, gpu: Gpu) -> None:
         "get_device_properties": properties,
         "current_stream": Stream.null,
         "default_stream": Stream.null,
-        "mem_get_info": (gpu.memory,) * 2,
-        "memory_stats": defaultdict(int),
         "memory_summary": "",
-        **dict.fromkeys(_NO_BYTES, 0),
         **dict.fromkeys(_IDLE),
     }
-    for name, answer in answers.items():
-        patches.attribute(torch.cuda, name, lambda *args, answer=answer, **kwargs: answer)
     # Both devices draw from the CPU's generator.
     generator = torch.default_generator
     stand_ins = {
+        **{name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()},
+        **torch_memory.functions(gpu.memory),
+        "is_initialized": lambda: not torch_callbacks.compiling_for_cpu.get(),
         "Stream": Stream,
         "ExternalStream": Stream,
         "stream": Stream,
@@ -121,6 +121,10 @@ def install(patches: Patches, torch: Any, gpu: Gpu) -> None:
     }
     for name, stand_in in stand_ins.items():
         patches.attribute(torch.cuda, name, stand_in)
+        for module in (torch.cuda.random, torch.cuda.memory):
+            if name in module.__all__:
+                patches.attribute(module, name, stand_in)
+    patches.attribute(torch.Tensor, "record_stream", nothing)
     # Where torch was built for CUDA, these would go round torch.cuda.
     for name, same in _ACCELERATOR.items():
         if hasattr(getattr(torch, "accelerator", None), name) and torch.version.cuda:

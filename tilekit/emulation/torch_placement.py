@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..arrays.torch_state import is_tensor
-from . import torch_numerics, unwritten
+from . import torch_memory, torch_numerics, unwritten
+from .mixing import warn_of_mixed_devices
 
 _EMPTY = {
     "empty",
@@ -29,11 +30,13 @@ def _holder(tensor: Any) -> Any:
 
 
 def is_on_gpu(value: Any) -> bool:
-    return is_tensor(value) and getattr(_holder(value), "_tilekit_cuda", False)
+    return is_tensor(value) and hasattr(_holder(value), "_tilekit_cuda")
 
 
 def put_on_gpu(tensor: Any) -> None:
-    _holder(tensor)._tilekit_cuda = True
+    if not is_on_gpu(tensor):
+        holder = _holder(tensor)
+        holder._tilekit_cuda = holder is tensor or torch_memory.Allocation(holder.nbytes())
 
 
 def tensors(*values: Any) -> Iterator[Any]:
@@ -85,8 +88,8 @@ def mode(torch: Any) -> Any:
                 return function(*args, **kwargs)
             if function in answers and is_on_gpu(args[0]):
                 return answers[function]
-            if function is tensor_type.record_stream:
-                return None
+            if function is tensor_type.type:
+                return _typed(torch, *args, **kwargs)
             if function is tensor_type.pin_memory:
                 return args[0].clone()
             kwargs.pop("pin_memory", None)
@@ -110,6 +113,9 @@ def _call(torch: Any, function: Any, args: Any, kwargs: Any, wanted: bool | None
     on_gpu = list(filter(is_on_gpu, inputs))
     for tensor in on_gpu:
         _note_for_backward(tensor)
+    if on_gpu:
+        on_host = [tensor for tensor in inputs if not is_on_gpu(tensor)]
+        warn_of_mixed_devices(torch, name, args, kwargs, on_host)
     result = (
         torch_numerics.call(torch, function, args, kwargs) if on_gpu else function(*args, **kwargs)
     )
@@ -127,6 +133,16 @@ def _call(torch: Any, function: Any, args: Any, kwargs: Any, wanted: bool | None
             if not tensor.is_meta and not any(_holder(tensor) is other for other in held):
                 put_on_gpu(tensor)
     return result
+
+
+def _typed(torch: Any, tensor: Any, dtype: Any = None, *_: Any, **__: Any) -> Any:
+    """Tensor.type, whose names of types say where a tensor is."""
+    if dtype is None:
+        return tensor.type().replace("torch.", "torch.cuda." if is_on_gpu(tensor) else "torch.")
+    if isinstance(dtype, torch.dtype):
+        return _call(torch, torch.Tensor.type, (tensor, dtype), {}, None)
+    name = dtype if isinstance(dtype, str) else f"{dtype.__module__}.{dtype.__name__}"
+    return _call(torch, torch.Tensor.type, (tensor, name.replace(".cuda", "")), {}, ".cuda" in name)
 
 
 def _is_plain(torch: Any, tensor: Any) -> bool:

@@ -26,7 +26,7 @@ from ..backends.cuda import staging, streams
 from ..core import modes
 from ..core.arguments import Arguments, Scalar
 from ..core.backend import Launch
-from ..emulation.cutile_on_cpu import PlainKernels
+from ..emulation.cutile_on_cpu import plain_launcher
 from ..emulation.patches import Patches
 from ..launcher import describe
 from ..tuning.tolerance import Tolerance
@@ -83,14 +83,14 @@ class Comparison:
         self._lock = threading.RLock()
 
     def install(self, patches: Patches) -> None:
-        kernels, plain_launch = PlainKernels(), ct.launch
+        plain_launch = ct.launch
 
         def launch(stream: Any, grid: Any, kernel: Any, args: Any, /, **options: Any) -> Any:
             if is_tracing():
                 return untraced(launch)(stream, grid, kernel, args, **options)
             submit = partial(plain_launch, stream, grid, kernel, args, **options)
             try:
-                described = describe(kernels.launcher(kernel, grid, stream), tuple(args), {})
+                described = describe(plain_launcher(kernel, grid, stream), tuple(args), {})
             except Exception as error:
                 submit()  # if the call is wrong, this says so in cuTile's own words
                 tally = self.tallies[Kernel.of(kernel)]
