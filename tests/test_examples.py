@@ -1,4 +1,7 @@
+import numpy as np
 import pytest
+import torch
+from hypothesis import given, settings
 from ml_dtypes import bfloat16
 
 import attention
@@ -8,6 +11,7 @@ import softmax
 import tilekit
 import vector_add
 from tilekit import ArraySpec
+from tilekit.testing import assert_matches, strategies
 
 TARGETS = ["sm_80", "sm_90", "sm_100", "sm_120"]
 SCRIPTS = [
@@ -46,3 +50,61 @@ def test_every_example_compiles(target):
     with tilekit.backend("cuda", target=target):
         report = tilekit.warmup_many([(kernel[grid], args) for kernel, grid, args in launches])
     assert not report.failures, str(report)
+
+
+def into_new_array(launch_for):
+    def function(x, *others):
+        kernel, grid, args = launch_for(x, *others, out := np.empty_like(x))
+        kernel[grid](*args)
+        return out
+
+    return function
+
+
+def product(a, b):
+    matmul.matmul(a, b, out := np.empty((len(a), b.shape[1]), a.dtype))
+    return out
+
+
+def attend(q, k, v):
+    attention.attention(q, k, v, out := np.empty_like(q))
+    return out
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("function", "reference", "shapes", "options"),
+    [
+        (into_new_array(softmax.launch_for), softmax.expected, ["m n"], {"dtype": np.float32}),
+        (
+            into_new_array(rms_norm.launch_for),
+            rms_norm.expected,
+            ["m n", "n"],
+            {"dtype": np.float32},
+        ),
+        (product, np.matmul, ["m k", "k n"], {"dtype": bfloat16}),
+        (
+            attend,
+            attention.expected,
+            ["h n 64"] * 3,
+            {"dtype": np.float16, "h": [1, 2], "n": range(1, 200)},
+        ),
+    ],
+    ids=["softmax", "rms_norm", "matmul", "attention"],
+)
+def test_it_matches_its_reference(function, reference, shapes, options):
+    @settings(max_examples=6)
+    @given(strategies.operands(*shapes, **options))
+    def check(operands):
+        assert_matches(function, reference, *operands)
+
+    check()
+
+
+@settings(max_examples=6)
+@given(strategies.operands("m n", "m n", dtype=torch.float32))
+def test_the_fused_op_and_its_gradients_match(operands):
+    import fused_op
+
+    reference = lambda gate, up: torch.nn.functional.silu(gate) * up  # noqa: E731
+    assert_matches(fused_op.swiglu, reference, *operands, gradients=True)

@@ -24,6 +24,7 @@ def compiled(function, backend="aot_eager", **options):
         ({"mode": TOKEN_ROWS, "biased": True}, ["input"]),
     ],
 )
+@pytest.mark.exhaustive
 def test_gradients_have_the_bits_of_eager_ones(device, options, wanted):
     problem = Problem.random(device, **options)
     call = compiled(problem.call, "inductor" if device == "cuda" else "aot_eager", dynamic=True)

@@ -262,6 +262,7 @@ def test_every_token_count_is_warm_with_its_gradients(device):
             problem.call(problem.ids, problem.arrays), problem.solve()
 
 
+@pytest.mark.exhaustive
 def test_a_bundle_serves_fp8_with_no_compiler(python):
     calls = """
         import sys, numpy as np, tilekit

@@ -59,6 +59,7 @@ def run_rank(rank, rendezvous):
     dist.destroy_process_group()
 
 
+@pytest.mark.exhaustive
 def test_three_ranks_and_two_of_them(tmp_path):
     multiprocessing.set_forkserver_preload(["torch", "tilekit.moe", "pytest"])
     arguments = (tmp_path / "rendezvous",)

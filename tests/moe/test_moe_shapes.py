@@ -41,6 +41,7 @@ def test_a_block_is_tall_if_that_saves_the_next(experts):
     ],
     ids=["layer", "halves", "pairs", "matmul"],
 )
+@pytest.mark.exhaustive
 def test_experts_on_either_side_of_a_tall_block(device, options):
     ids = torch.from_numpy(ids_with(COUNTS, 3)).to(device)
     problem = Problem(ids, len(COUNTS) - 1, hidden=136, inner=264, **options)

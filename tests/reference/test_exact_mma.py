@@ -200,6 +200,7 @@ PROGRAM = """
 """
 
 
+@pytest.mark.exhaustive
 def test_the_option_of_tilekit_run(python):
     python("-m", "tilekit", "run", "--exact-mma", "sm_90", "script.py", script=PROGRAM)
     for options, message in [

@@ -70,6 +70,7 @@ def test_a_changed_kernel_is_refused_and_not_rebuilt(python, project):
 
 
 @pytest.mark.parametrize("migrated", [False, True])
+@pytest.mark.exhaustive
 def test_a_version_2_manifest_warms_the_same_calls(python, project, migrated, tilekit_backend):
     if migrated:
         python("-m", "tilekit", "migrate", "manifest-moe-v2.json")

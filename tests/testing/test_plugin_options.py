@@ -30,6 +30,7 @@ def run(pytester, monkeypatch):
     return lambda *options: pytester.runpytest_subprocess("-p", "pytest_tilekit", *options)
 
 
+@pytest.mark.exhaustive
 def test_only_a_run_that_passes_replaces_the_manifest(pytester, run):
     def dtypes_after(*options):
         run("--tilekit-manifest=m.json", *options)

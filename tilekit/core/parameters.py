@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Collection, Iterable
+from functools import cached_property
 from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
 
 import cuda.tile as ct
@@ -91,7 +92,7 @@ class Binder:
 
 class Parameters:
     def __init__(self, function: Callable[..., Any], do_not_specialize: Collection[str]) -> None:
-        self.kernel = function.__name__
+        self.kernel, self._function = function.__name__, function
         declared = inspect.signature(function).parameters
         self.names, self.do_not_specialize = tuple(declared), tuple(do_not_specialize)
         if unknown := set(do_not_specialize) - set(declared):
@@ -104,6 +105,10 @@ class Parameters:
         annotations = get_type_hints(function, include_extras=True)
         self.grids = {name for name in declared if _GRID in get_args(annotations.get(name))}
         self.binder = Binder(self.kernel, [p for n, p in declared.items() if n not in self.grids])
+
+    @cached_property
+    def without_hints(self) -> "Parameters":
+        return Parameters(self._function, self.names)
 
     def only(self, names: Collection[str]) -> "Parameters":
         """For describing some of a call's arguments."""

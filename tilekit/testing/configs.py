@@ -15,7 +15,6 @@ from ..arrays import HOST, View, overlapping
 from ..backends.cuda import staging
 from ..core import convention, modes
 from ..core.backend import Launch
-from ..core.specialization import Family
 from ..debug import sanitize
 from ..errors import TilekitError
 from ..kernel import split_stream
@@ -46,8 +45,7 @@ def assert_configs_agree(
         own.rtol if rtol is None else rtol, own.atol if atol is None else atol, own.ignored
     ).checked()
     call = TunedCall(space, space.binder(args, kwargs), split_stream(grid)[0], None)
-    # Only winners belong in a manifest, so these runs get a family of their own.
-    family = Family(space.family.function, space.family.parameters, listed=False)
+    family = tuner_of(kernel).trials
     runs, errors, written, read = [], [], set(), set()
     for variant in (variants := call.suitable()):
         launch = call.launch_with(variant)._replace(family=family)

@@ -8,11 +8,13 @@ from hypothesis import strategies as st
 
 from ..arrays import dtypes as _dtypes
 from ..errors import ArgumentError
-from .values import is_float, random_values
+from .operands import VALUES, Shape, drawn_operands
+from .values import is_float, laid_out, random_values
 
-__all__ = ["arrays", "dtypes", "moe_routings", "ragged_extents"]
+__all__ = ["arrays", "dtypes", "moe_routings", "operands", "ragged_extents"]
 
 _LAYOUTS = ("contiguous", "misaligned", "padded", "strided", "transposed")
+_OPERAND_LAYOUTS = (*_LAYOUTS, "pitched", "permuted")
 _KINDS = {
     "bool": ["bool_"],
     "int": ["int32", "int8", "int16", "int64", "uint8", "uint16", "uint32", "uint64"],
@@ -63,7 +65,7 @@ def arrays(
         raise ArgumentError(f"`dtype` is {dtype}. Choose one of {', '.join(_dtypes.ITEMSIZES)}.")
     dtype, shape = _dtypes.numpy_dtype(name), _value(draw, shape)
     shape = tuple(_value(draw, extent) for extent in (shape if np.iterable(shape) else (shape,)))
-    array = _laid_out(draw(st.sampled_from(layouts)) if shape else "contiguous", shape, dtype)
+    array = laid_out(draw(st.sampled_from(layouts)) if shape else "contiguous", shape, dtype)
     filling = draw(st.sampled_from(["ones", "counting", "random", "edges"][: 3 + edge_values]))
     if filling == "ones":
         array[...] = 1
@@ -76,18 +78,31 @@ def arrays(
     return array
 
 
-def _laid_out(layout: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-    match layout:
-        case "misaligned":
-            return np.zeros(int(np.prod(shape)) + 1, dtype)[1:].reshape(shape)
-        case "padded":
-            return np.zeros((*shape[:-1], shape[-1] + 3), dtype)[..., : shape[-1]]
-        case "strided":
-            return np.zeros([2 * extent for extent in shape], dtype)[(np.s_[::2],) * len(shape)]
-        case "transposed":
-            return np.zeros(shape[::-1], dtype).T
-        case _:
-            return np.zeros(shape, dtype)
+def operands(
+    *shapes: str,
+    dtype: Any,
+    layouts: Sequence[str] = _OPERAND_LAYOUTS,
+    values: Sequence[str] = VALUES,
+    **sizes: Any,
+) -> st.SearchStrategy[tuple[Any, ...]]:
+    """A tuple with an array for each shape, such as "m k". Axes of one name have one extent.
+
+    An axis may also be a number or a product, as in "2*n". "t k in 0..e" holds integers from 0 up
+    to `e`. `dtype` is one for all operands, or a list with one for each. A torch dtype gives
+    tensors. `sizes` fixes axes by name, each to an int, a range, a list or a strategy.
+    """
+    _choose("layouts", layouts, (*_OPERAND_LAYOUTS, "broadcast"))
+    _choose("values", values, VALUES)
+    dtypes = list(dtype) if isinstance(dtype, list | tuple) else [dtype] * len(shapes)
+    if not shapes or len(dtypes) != len(shapes):
+        raise ArgumentError(
+            f"There are {len(shapes)} shape(s), and `dtype` is {dtype}. Pass one or more shapes,"
+            " and one dtype or one for each."
+        )
+    for own in dtypes:
+        if not (isinstance(own, st.SearchStrategy) or _dtypes.name_of(own)):
+            raise ArgumentError(f"`dtype` is {own}. Choose one of {', '.join(_dtypes.ITEMSIZES)}.")
+    return drawn_operands(list(map(Shape.parsed, shapes)), dtypes, layouts, values, sizes)
 
 
 @st.composite

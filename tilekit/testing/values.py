@@ -1,5 +1,6 @@
-"""Values that find bugs, for every dtype."""
+"""Values and layouts that find bugs, for every dtype."""
 
+import math
 from typing import Any
 
 import ml_dtypes
@@ -51,3 +52,35 @@ def random_values(
     chosen = rng.random(shape) < 1 / 6
     values[chosen] = rng.choice(edge_values(dtype, finite), np.count_nonzero(chosen))
     return values
+
+
+def laid_out(
+    layout: str, shape: tuple[int, ...], dtype: np.dtype[Any], gaps: Any = 0
+) -> np.ndarray:
+    """An array that is aligned to 64 bytes, unless it is "misaligned". `gaps` fills its memory."""
+
+    def filled(*extents: int, skipped: int = 0) -> np.ndarray:
+        memory = np.full(math.prod(extents) + 64 + skipped, gaps).astype(dtype)
+        start = -memory.ctypes.data % 64 // dtype.itemsize + skipped
+        return memory[start : start + math.prod(extents)].reshape(extents)
+
+    match layout if shape else "contiguous":
+        case "misaligned":
+            return filled(*shape, skipped=1)
+        case "padded":
+            return filled(*shape[:-1], shape[-1] + 3)[..., : shape[-1]]
+        case "pitched":  # each row begins at a multiple of 16 elements
+            return filled(*shape[:-1], shape[-1] // 16 * 16 + 16)[..., : shape[-1]]
+        case "strided":
+            return filled(*(2 * extent for extent in shape))[(np.s_[::2],) * len(shape)]
+        case "transposed":
+            return filled(*shape[::-1]).T
+        case "permuted" if len(shape) > 2:  # as heads are that were split off a row
+            return filled(*shape[:-3], shape[-2], shape[-3], shape[-1]).swapaxes(-2, -3)
+        case "permuted" if len(shape) == 2:
+            return filled(*shape[::-1]).T
+        case "broadcast":
+            row = filled(1, *shape[1:])
+            return np.lib.stride_tricks.as_strided(row, shape, (0, *row.strides[1:]))
+        case _:
+            return filled(*shape)

@@ -1,6 +1,8 @@
 """Decides which configuration each call of an autotuned kernel gets, and when to search."""
 
 import contextlib
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from .. import backends, symbolic
@@ -11,7 +13,7 @@ from ..compiler import tileiras
 from ..core import freezing
 from ..core.backend import Backend, Launch
 from ..core.keys import CacheKey
-from ..core.specialization import installed
+from ..core.specialization import Family, installed
 from ..errors import CompilerError, GpuError, RecompileError
 from ..launching import Launchable, Passed
 from . import choices
@@ -23,6 +25,8 @@ from .tolerance import Tolerance
 from .trials import TuningReport
 
 _MOST_KEPT_CUBINS = 512
+overrides: list[Callable[["Tuner", TunedCall], Launch]] = []
+"""The last decides in place of every tuner, in every thread, while a test tries configurations."""
 
 
 class Tuner(Launchable):
@@ -39,10 +43,17 @@ class Tuner(Launchable):
         self, grid: Any, stream: Stream | None, passed: Passed, to_run: bool = False
     ) -> Launch:
         call = TunedCall(self.space, passed, grid, stream)
+        if overrides:
+            return overrides[-1](self, call)
         variant = self.choose(call, may_tune=to_run)
         if symbolic.is_recording() and not self.space.accepts(variant, call.values):
             raise symbolic.UntraceableError("The filter has changed its mind.")
         return call.launch_with(variant)
+
+    @cached_property
+    def trials(self) -> Family:
+        """For tests of every configuration. Only winners belong in a manifest."""
+        return Family(self.family.function, self.family.parameters, listed=False)
 
     def tune(self, call: TunedCall) -> TuningReport:
         call.arguments.require_storage()
