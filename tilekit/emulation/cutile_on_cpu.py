@@ -21,6 +21,7 @@ from ..core.backend import Launch
 from ..core.keys import details
 from ..core.parameters import Parameters
 from ..core.signature import signature
+from ..core.specialization import Family
 from ..errors import ArgumentError
 from ..kernel import kernel_of, tile_kernel
 from ..launcher import Launcher, describe
@@ -38,11 +39,14 @@ def plain_launcher(kernel: Any, grid: Any, stream: Any = None) -> Launcher:
     if not isinstance(kernel, ct.kernel):
         raise ArgumentError(f"ct.launch takes a ct.kernel, and `kernel` is {kernel!r}.")
     function, options = frontend.unwrap(kernel)
-    if (identity := (function, repr(options))) not in _wrapped:
+    is_trial = mixing.is_allowed.get()
+    if (identity := (function, repr(options), is_trial)) not in _wrapped:
         # Hints change no result, and each new one would run the front end again.
         names = inspect.signature(function).parameters
         _wrapped[identity] = kernel_of(tile_kernel(kernel, do_not_specialize=names))
         _wrapped[identity].family.is_plain_cutile = True
+        if is_trial:  # assert_matches' launches belong in no manifest
+            del Family.living[id(_wrapped[identity].family)]
     return Launcher(_wrapped[identity], 1 if grid == () else grid, parse_stream(stream))
 
 

@@ -71,7 +71,7 @@ def calls(entry: Entry) -> list[tuple[Operation, range]]:
 def used(kernels: Iterable[TileKernel] | None = None) -> list[Entry]:
     families, entries = [], []
     if kernels is None:
-        living = [family for family in list(Family.living.values()) if not family.is_plain_cutile]
+        living = list(Family.living.values())
         families = [f for f in living if not str(f.function.__module__).startswith("tilekit.")]
         entries = [usage.encode(op, set(ts)) for op, ts in usage.recorded.copy().items()]
     families += [kernel_of(kernel, "`kernels` holds").family for kernel in kernels or ()]
