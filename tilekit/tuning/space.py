@@ -25,7 +25,7 @@ Key = Collection[str] | Callable[[Values], Any] | None
 
 
 class Variant:
-    """One configuration, with a kernel and a warm path of its own."""
+    """One configuration, with the kernel that has its compile options."""
 
     def __init__(self, base: Kernel, config: Config, tuned: Collection[str]) -> None:
         parameters = base.family.parameters
