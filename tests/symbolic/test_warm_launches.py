@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilekit
+from small_kernels import OnlyDLPack
 from tilekit import TilekitError
 from tilekit.core import modes
 from tilekit.tuning import choices
@@ -34,11 +35,6 @@ def look(a, b, n, out, TILE: ct.Constant[int] = 1):
 class Pair:
     x: object
     factor: float
-
-
-class OnlyDLPack:
-    def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
 class Foreign:
