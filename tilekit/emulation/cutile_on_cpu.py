@@ -23,7 +23,6 @@ from ..core.parameters import Parameters
 from ..core.signature import signature
 from ..core.specialization import Family
 from ..errors import ArgumentError
-from ..kernel import kernel_of, tile_kernel
 from ..launcher import Launcher, describe
 from ..launching import Kernel
 from ..support import caller
@@ -42,11 +41,11 @@ def plain_launcher(kernel: Any, grid: Any, stream: Any = None) -> Launcher:
     is_trial = mixing.is_allowed.get()
     if (identity := (function, repr(options), is_trial)) not in _wrapped:
         # Hints change no result, and each new one would run the front end again.
-        names = inspect.signature(function).parameters
-        _wrapped[identity] = kernel_of(tile_kernel(kernel, do_not_specialize=names))
-        _wrapped[identity].family.is_plain_cutile = True
-        if is_trial:  # assert_matches' launches belong in no manifest
-            del Family.living[id(_wrapped[identity].family)]
+        parameters = Parameters(function, inspect.signature(function).parameters)
+        # assert_matches' launches belong in no manifest.
+        family = Family(function, parameters, listed=not is_trial)
+        family.is_plain_cutile = True
+        _wrapped[identity] = Kernel(family, frontend.freeze_options(function, options))
     return Launcher(_wrapped[identity], 1 if grid == () else grid, parse_stream(stream))
 
 
