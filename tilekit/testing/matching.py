@@ -5,7 +5,7 @@ import inspect
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 from typing import Any
 
@@ -100,7 +100,7 @@ def _references(
             return error
 
     if gradients:
-        call.differentiated = _differentiable(call, attempt(None), attempt("float64"))
+        call.differentiated = _differentiable(call, map(attempt, (None, "float64")))
     exact, plain = attempt("float64"), attempt(None)
     if isinstance(plain, Exception) and isinstance(exact, Exception):
         raise plain
@@ -110,18 +110,19 @@ def _references(
     return (own if isinstance(exact, Exception) else exact), own
 
 
-def _differentiable(call: Call, *runs: dict[str, Output] | Exception) -> list[str]:
+def _differentiable(call: Call, runs: Iterable[dict[str, Output] | Exception]) -> list[str]:
     """The float tensors that the reference leaves alone, or those of them that ask."""
+    tensors = [view for view in call.views if is_tensor(view.array) and "float" in view.dtype]
+    if asking := [view.name for view in tensors if view.array.requires_grad]:
+        return asking
     after = next((run for run in runs if not isinstance(run, Exception)), None)
     before = call.run(lambda *args, **kwargs: None)
-    tensors = [view for view in call.views if is_tensor(view.array) and "float" in view.dtype]
 
     def is_kept(view: View) -> bool:
         old, new = (run[f"argument `{view.name}`"].values for run in (before, after or before))
         return np.array_equal(old.astype(np.float64), new.astype(np.float64), equal_nan=True)
 
-    tensors = [view for view in tensors if view.array.requires_grad] or [*filter(is_kept, tensors)]
-    if not tensors:
+    if not (tensors := [*filter(is_kept, tensors)]):
         raise ArgumentError("`gradients` needs a float torch tensor among the arguments. Pass one.")
     return [view.name for view in tensors]
 
