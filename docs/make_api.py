@@ -11,13 +11,14 @@ PAGE = Path(__file__).with_name("api.md")
 MODULES = ("", ".errors", ".debug", ".jit_cache", ".testing", ".testing.strategies", ".moe")
 RETURNED = {
     "launcher": ["Launcher"],
-    "tuning.autotuner": ["Autotuner", "TunedLauncher"],
+    "tuning.kernels": ["Autotuner", "TunedLauncher"],
+    "tuning.functions": ["TunedFunction"],
     "tuning.trials": ["TuningReport", "Trial"],
     "tuning.benchmarking": ["Timing"],
     "inspection.report": ["Report"],
     "inspection.advice": ["Advice"],
     "inspection.cost": ["Cost"],
-    "serving.warmup": ["WarmupReport", "WarmupResult"],
+    "warmup.report": ["WarmupReport", "WarmupResult"],
     "core.specialization": ["Counters"],
     "backends.cuda.status": ["GpuStatus"],
 }

@@ -6,6 +6,7 @@ from ml_dtypes import bfloat16
 
 import attention
 import matmul
+import paged_decode
 import rms_norm
 import softmax
 import tilekit
@@ -21,13 +22,15 @@ SCRIPTS = [
     "matmul",
     "attention",
     "fused_op",
+    pytest.param("jax_call", marks=pytest.mark.gpu),
     pytest.param("numba_streams", marks=pytest.mark.gpu),
 ]
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_it_runs_and_is_silent_under_the_sanitizer(name, python, root):
-    output = python(root / "examples" / f"{name}.py", TILEKIT_SANITIZE=1).stdout
+    variables = {"TILEKIT_SANITIZE": 1, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    output = python(root / "examples" / f"{name}.py", **variables).stdout
     assert "matches" in output
     assert "skipped" not in output or not tilekit.gpu_status()
 
@@ -108,3 +111,24 @@ def test_the_fused_op_and_its_gradients_match(operands):
 
     reference = lambda gate, up: torch.nn.functional.silu(gate) * up  # noqa: E731
     assert_matches(fused_op.swiglu, reference, *operands, gradients=True)
+
+
+@pytest.mark.parametrize("lengths", [[1, 128], [70, 65]])
+def test_paged_decoding_matches_in_every_configuration(lengths, device):
+    torch.manual_seed(0)
+    q, k, v, pages, _ = args = paged_decode.problem(lengths, 128, 4, 2, 32, 64, device)
+    for own, length in zip(pages, lengths, strict=True):
+        for cache in (k, v):
+            cache[own[(length - 1) // 64], :, (length - 1) % 64 + 1 :] = torch.nan
+    configs = [own for own in paged_decode.CONFIGS if own.occupancy == 2]
+    decode = tilekit.autotune(configs, filter=paged_decode.suits)(paged_decode.decode.__wrapped__)
+    assert_matches(decode, paged_decode.expected, *args)
+    assert not decode(q, k, v, pages, args[-1] * 0).any()
+
+
+@pytest.mark.gpu
+def test_paged_decoding_is_bundled_with_no_gpu_and_served_with_no_compiler(python, root):
+    script = root / "examples" / "paged_decode.py"
+    python(script, "bundle", "decode.bundle", CUDA_VISIBLE_DEVICES="")
+    served = python(script, "serve", "decode.bundle", CUTILE_TILEIRAS_PATH="/missing").stdout
+    assert served.count("is served by") == 3 and "\n0 compiles" in served

@@ -423,7 +423,12 @@ def test_cutile_exports_a_tile_kernel_as_it_does_its_own():
         return output.getvalue()
 
     key = (add := new_add(occupancy=2))[1].key(*vectors())
-    assert exported(add) == exported(ct.kernel(add_body, occupancy=2)) != exported(new_add())
+    assert (
+        exported(add)
+        == exported(add.cutile)
+        == exported(ct.kernel(add_body, occupancy=2))
+        != exported(new_add())
+    )
 
 
 @pytest.mark.gpu
@@ -438,7 +443,7 @@ def test_jax_calls_a_tile_kernel_under_jit(python):
             ct.store(out, (0,), ct.load(x, (0,), (16,)) * 2)
 
         out = OutputPlaceholder((16,), jax.numpy.float32)
-        call = jax.jit(lambda x: cutile_call((1,), double, (x, out)))
+        call = jax.jit(lambda x: cutile_call((1,), double.cutile, (x, out)))
         print(call(jax.numpy.ones(16)).sum())
     """
     assert python(script=script, XLA_PYTHON_CLIENT_PREALLOCATE="false").stdout == "32.0\n"

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from .tuning.benchmarking import benchmark
     from .tuning.choices import load_choices, save_choices
     from .tuning.configs import Config
+    from .warmup.warming import warming
 
 __version__ = VERSION
 
@@ -61,6 +62,7 @@ __all__ = [
     "tile_kernel",
     "to_device",
     "to_host",
+    "warming",
     "warmup_manifest",
     "warmup_many",
 ]
@@ -82,6 +84,7 @@ _LAZY = {
     "custom_op": "serving.torch_ops",
     "to_device": "backends.cuda.transfer",
     "to_host": "backends.cuda.transfer",
+    "warming": "warmup.warming",
     "warmup_manifest": "serving.warmup",
     "warmup_many": "serving.warmup",
 }

@@ -92,7 +92,8 @@ class TileKernel:
         raise ArgumentError(f"Kernel {name} needs a grid. Launch it as {name}[grid](...).")
 
     @functools.cached_property
-    def _cutile(self) -> ct.kernel:
+    def cutile(self) -> ct.kernel:
+        """The plain `ct.kernel` with the same options, for cuTile's own calls."""
         return ct.kernel(self._family.function, **frontend.thaw_options(self._kernel.options))
 
     def __reduce__(self) -> Any:
@@ -122,7 +123,7 @@ class TileKernel:
 
 # So cuTile's export and its JAX call take a tile_kernel, as they took the ct.kernel before it.
 for _name in frontend.KERNEL_ATTRIBUTES:
-    setattr(TileKernel, _name, property(operator.attrgetter(f"_cutile.{_name}")))
+    setattr(TileKernel, _name, property(operator.attrgetter(f"cutile.{_name}")))
 
 
 def kernel_of(value: Any, subject: str = "`kernel` is") -> Kernel:

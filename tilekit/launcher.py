@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from . import backends, launching, symbolic
+from . import launching, symbolic
 from .arrays import Stream, Watch, is_tracing, untraced
 from .backends.cuda import tracing
 from .backends.cuda.cubins import Cubin
@@ -50,17 +50,18 @@ class Launcher:
 
     def warmup(self, /, *args: Any, **kwargs: Any) -> CacheKey:
         """Compiles and loads what these arguments need, and launches nothing."""
-        if modes.current.get().dry:
+        passed = self._kernel.binder(args, kwargs)
+        if (dry := modes.current.get().dry) is None:
+            return self._kernel.warm(self._grid, self._stream, passed)
+        if dry.only_finds_shapes:
             return None  # type: ignore[return-value]
-        launch = describe(self, args, kwargs, to_run=True)
-        for backend in backends.resolve_for_warmup(launch.arguments.device, self._stream):
-            backend.check_grid(launch.grid)
-            backend.warm(launch.specialization)
-        return launch.arguments.key
+        dry.launch(self._kernel, self._grid, self._stream, passed)
+        return describe(self, args, kwargs).arguments.key
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], None]:
         """A callable that launches with these arguments, which it keeps alive, already packed."""
         if modes.current.get().dry:
+            self.warmup(*args, **kwargs)
             return partial(self, *args, **kwargs)
         launch = describe(self, args, kwargs, to_run=True)
         launch.arguments.require_storage()

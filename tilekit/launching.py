@@ -12,8 +12,8 @@ from .backends.cuda import tracing
 from .compiler import frontend
 from .core import convention, modes
 from .core.arguments import Arguments
-from .core.backend import LARGEST_GRID, Backend, Grid, Launch
-from .core.keys import Options
+from .core.backend import LARGEST_GRID, Backend, Grid, Launch, Need
+from .core.keys import CacheKey, Options
 from .core.parameters import Binder
 from .core.specialization import Family
 from .errors import ArgumentError
@@ -36,11 +36,24 @@ class Launchable(ABC):
     ) -> Launch:
         """`grid` may be a function. Only a launch that is `to_run` may be tuned first."""
 
+    def needs(self, demand: Any, grid: Any, stream: Stream | None, passed: Passed) -> list[Need]:
+        """The Needs that are certain. A tuner enters the others in `demand`."""
+        launch = self.describe(grid, stream, passed)
+        return [Need(launch.specialization, backends_to_warm(launch))]
+
+    def warm(self, grid: Any, stream: Stream | None, passed: Passed) -> CacheKey:
+        launch = self.describe(grid, stream, passed, to_run=True)
+        for backend in backends_to_warm(launch):
+            backend.warm(launch.specialization)
+        launch.family.optional.discard(launch.arguments.key)
+        return launch.arguments.key
+
     def _launch(
         self, grid: Any, stream: Stream | None, starts_early: bool, passed: Passed
     ) -> tuple[None, bool]:
-        if skip := modes.current.get().dry:
-            return skip(partial(self.describe, grid, stream), passed), False
+        if dry := modes.current.get().dry:
+            dry.launch(self, grid, stream, passed)
+            return None, False
         launch = self.describe(grid, stream, passed, to_run=True)
         run(launch._replace(starts_early=starts_early))
         return None, suits_warm_path(launch)
@@ -79,7 +92,7 @@ def grid_for(grid: Any, values: dict[str, Any]) -> Grid:
 
 
 def parse_grid(grid: Any) -> Grid:
-    if modes.current.get().dry:  # its sizes may be torch's symbolic ones
+    if (dry := modes.current.get().dry) and dry.only_finds_shapes:
         return 0, 0, 0
     try:
         given = grid if isinstance(grid, tuple | list) else (grid,)
@@ -122,8 +135,17 @@ def backend_of(launch: Launch) -> Backend:
     return backend
 
 
+def backends_to_warm(launch: Launch) -> tuple[Backend, ...]:
+    chosen = backends.resolve_for_warmup(launch.arguments.device, launch.stream)
+    for backend in chosen:
+        backend.check_grid(launch.grid)
+    return tuple(chosen)
+
+
 def run(launch: Launch) -> None:
     """Passes the launch through the hooks, and executes it."""
+    if own := modes.current.get().submit:
+        return own(launch)
     submit: Any = partial(execute, launch)
     for hook in () if modes.current.get().is_unwatched or 0 in launch.grid else modes.hooks:
         submit = partial(hook, launch, submit)

@@ -157,3 +157,89 @@ def test_tracing_never_walks_the_imported_modules(monkeypatch):
     torch.compiler.reset()
     assert (torch.compile(traced, backend="eager")(torch.zeros(2, 16)) == 3).all()
     assert seen and not any(seen)
+
+
+@pytest.mark.parametrize("run", [lambda op: op, compiled], ids=["eager", "compiled"])
+def test_backward_learns_what_is_needed_and_gets_the_intermediates(run):
+    def backward(gradient, of_count, x, weight, scale, exp, *, needs_input_grad):
+        asked.append((of_count, needs_input_grad))
+        of_x, of_weight, _ = needs_input_grad
+        return (
+            gradient * weight * exp if of_x else None,
+            gradient * exp if of_weight else None,
+            None,
+        )
+
+    @tilekit.custom_op(next(names), backward=backward, non_differentiable=[1], intermediates=1)
+    def op(x: Tensor, weight: Tensor, scale: int = 1) -> tuple[Tensor, Tensor, Tensor]:
+        return x.exp() * weight, x.sum(), x.exp()
+
+    asked, x, weight = [], torch.zeros(3, requires_grad=True), torch.full((3,), 2.0)
+    out, count = run(op)(x, weight)
+    out.sum().backward()
+    assert (x.grad == 2).all() and not count.requires_grad
+    assert asked == [(None, (True, False, False))]
+    with pytest.raises(tilekit.TilekitError, match="no second derivatives"):
+        torch.autograd.grad(op(x, weight)[0].sum(), x, create_graph=True)
+
+
+def test_an_unused_output_still_gets_zeros():
+    @tilekit.custom_op(next(names), backward=lambda a, b, c, x: a + b, non_differentiable=[2])
+    def op(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return x.clone(), x.clone(), x.clone()
+
+    op(x := torch.ones(2, requires_grad=True))[1].sum().backward()
+    assert (x.grad == 1).all()
+
+
+@on_both
+@pytest.mark.parametrize(("autocast", "due"), [(True, torch.float16), (torch.float32,) * 2])
+def test_autocast_casts_the_float_inputs_that_are_only_read(device, autocast, due):
+    @tilekit.custom_op(next(names), autocast=autocast, backward=lambda g, xs, n: ([g, g], None))
+    def add(xs: list[Tensor], n: Tensor) -> Tensor:
+        assert not is_cast or (xs[0].dtype, xs[1].dtype, n.dtype) == (due, due, torch.int32)
+        return xs[0] + xs[1]
+
+    @tilekit.custom_op(next(names), autocast=autocast, mutates_args=["out"])
+    def copy(x: Tensor, out: Tensor) -> None:
+        out.copy_(x)
+
+    a, n = torch.ones(2, device=device, requires_grad=True), torch.ones(1, device=device).int()
+    args, is_cast = ([a, a.bfloat16()], n), False
+    assert add(*args).dtype == torch.float32
+    with torch.autocast(device, torch.float16):
+        is_cast = True
+        (out := add(*args)).sum().backward()
+        assert out.dtype == compiled(add)(*args).dtype == due and (a.grad == 2).all()
+        copy(a.detach(), written := torch.zeros_like(a, dtype=torch.bfloat16))
+    assert (written == 1).all()
+
+
+def test_a_new_batch_does_not_recompile_whatever_python_makes_of_it():
+    @tilekit.custom_op(next(names))
+    def row_sums(x: Tensor) -> Tensor:
+        out = torch.zeros(len(x), dtype=x.dtype)
+        bump[max(min(-(-len(x) // 16), 4), 1)](out, 1.0, 16)
+        return out
+
+    call = compiled(lambda x: row_sums(x) + x[:, 0], dynamic=True)
+    call(torch.ones(20, 3))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert call(torch.ones(5, 3)).tolist() == [2] * 5
+        assert call(torch.ones(100, 3)).tolist() == [2] * 64 + [1] * 36
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"intermediates": 2, "backward": print}, "`intermediates` is 2"),
+        ({"non_differentiable": [2], "backward": print}, "`non_differentiable`"),
+        ({"intermediates": 1}, "Pass `backward`"),
+        ({"autocast": torch.int8}, "`autocast`"),
+    ],
+)
+def test_mistaken_options_are_named(options, message):
+    def op(x: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    with pytest.raises(tilekit.TilekitError, match=message):
+        tilekit.custom_op(next(names), **options)(op)

@@ -20,8 +20,8 @@ from small_kernels import OnlyDLPack
 from tilekit import TilekitError
 from tilekit.core import modes
 from tilekit.tuning import choices
-from tilekit.tuning.autotuner import tuner_of
-from tilekit.tuning.calls import TunedCall
+from tilekit.tuning.kernel_calls import KernelCall
+from tilekit.tuning.kernels import tuner_of
 
 I32 = 2**31 - 1
 
@@ -200,8 +200,8 @@ def test_a_tuned_kernel_follows_its_choices_through_new_shapes(stand_in):
     space, out = tuner_of(kernel).space, torch.zeros(1)
 
     def choose(count, tile):
-        call = TunedCall(space, (rows(count, "cpu"), None, 1, out), 1, None)
-        key = space.tuning_key(call.values, call.arguments, space.variants)
+        call = KernelCall(space, (rows(count, "cpu"), None, 1, out), 1, None)
+        key = call.tuning_key(space.variants)
         choices.remember(key, choices.Choice("no GPU", "sm_90", f"TILE={tile}"))
 
     def tiles_for(*counts):

@@ -10,7 +10,7 @@ import pytest
 import tilekit
 from tilekit import Config, autotune, tile_kernel
 from tilekit.testing import assert_configs_agree
-from tilekit.tuning.autotuner import tuner_of
+from tilekit.tuning.kernels import tuner_of
 from tilekit.tuning.tolerance import Tolerance
 from tunable import bump_body
 

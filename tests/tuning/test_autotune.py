@@ -12,8 +12,8 @@ from small_kernels import new_add, vectors
 from tilekit import ArraySpec, Config, SanitizerError, TilekitError, autotune, tile_kernel
 from tilekit.testing import assert_configs_agree, assert_order_independent
 from tilekit.tuning import choices
-from tilekit.tuning.autotuner import tuner_of
-from tilekit.tuning.calls import TunedCall
+from tilekit.tuning.kernel_calls import KernelCall
+from tilekit.tuning.kernels import tuner_of
 from tunable import bump_body, grid, new_bump
 
 
@@ -76,8 +76,8 @@ def test_mistakes_are_named(mistake, message):
 
 def tuning_key(kernel, x, step=1):
     space = tuner_of(kernel).space
-    call = TunedCall(space, space.binder((x, step), {}), 1, None)
-    return space.tuning_key(call.values, call.arguments, call.suitable())
+    call = KernelCall(space, space.binder((x, step), {}), 1, None)
+    return call.tuning_key(call.suitable())
 
 
 def test_sizes_share_a_tuning_key_between_powers_of_two():
@@ -217,3 +217,10 @@ def test_a_choice_that_another_call_cannot_use_is_passed_over(tilekit_backend):
         assert (x == 1).all()
     with pytest.raises(TilekitError, match="No configuration of fill works"):
         fill[grid](np.zeros(100), 100)
+
+
+def test_the_plain_kernel_of_one_configuration_has_its_options():
+    bump = new_bump(16, Config(TILE=8, occupancy=2))
+    assert type(bump.cutile) is ct.kernel and bump.cutile is bump.cutile
+    for kernel, options in ((bump, {}), (bump.with_config(bump.configs[1]), {"occupancy": 2})):
+        assert tile_kernel(kernel.cutile)[1].key(np.zeros(4), 1, 8).options == options

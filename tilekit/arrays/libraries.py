@@ -19,17 +19,17 @@ LIBRARIES = (Mapped(), NUMPY, Torch(), Specs(), CuPy(), Jax(), CudaInterface(), 
 """The first that owns an array describes it."""
 
 
-def describe(name: str, array: Any) -> View | None:
-    """None if the object is no array."""
+def describe(name: str, array: Any, in_outline: bool = False) -> View | None:
+    """None if the object is no array. No kernel may be launched on an outline."""
     if isinstance(array, View):
         return replace(array, name=name)
     for library in LIBRARIES:
         if library.owns(array):
-            view = library.describe(name, array)
+            view = (library.outline if in_outline else library.describe)(name, array)
             if symbolic.is_recording():
                 own = symbolic.concrete((view.library, view.device))
                 view = replace(view, library=own[0], device=own[1])
-            return _normalized(view)
+            return view if in_outline else _normalized(view)
     return None
 
 

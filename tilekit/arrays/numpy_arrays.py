@@ -19,6 +19,11 @@ class NumPy(Library):
         layout = plain.shape, element_strides(name, plain.strides, dtype)
         return View(name, self, array, plain, address, *layout, dtype, HOST, not read_only)
 
+    def outline(self, name: str, array: Any) -> View:
+        dtype = dtypes.require(name, array.dtype)
+        strides = element_strides(name, array.strides, dtype)
+        return View(name, self, array, None, 0, array.shape, strides, dtype, HOST)
+
     def allocate(
         self, like: Any, device: int, shape: tuple[int, ...], dtype: str, stream: Stream | None
     ) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import ArgumentError
 from . import dtypes
-from .view import NOWHERE, Library, View, contiguous
+from .view import NOWHERE, Library, Stream, View, contiguous
 
 
 @dataclass(frozen=True)
@@ -103,3 +103,8 @@ class Specs(Library):
             math.lcm(array.alignment, array.dtype.itemsize),
         )
         return View(name, self, array, None, address, array.shape, array.strides, dtype, NOWHERE)
+
+    def allocate(
+        self, like: Any, device: int, shape: tuple[int, ...], dtype: str, stream: Stream | None
+    ) -> Any:
+        return ArraySpec(shape, dtype)

@@ -6,6 +6,8 @@ it would walk all of it, and crash if another thread imported meanwhile.
 
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from .spec import ArraySpec
@@ -13,6 +15,8 @@ from .spec import ArraySpec
 F = TypeVar("F", bound=Callable[..., Any])
 torch: Any = None
 """The module, once `_has_torch` has said that there is one."""
+accepts_fakes = ContextVar("tilekit.accepts_fakes", default=False)
+"""Whether a meta or fake tensor stands for an array, as an ArraySpec does."""
 
 
 def _constant_when_traced(function: F) -> F:
@@ -56,10 +60,17 @@ def is_recorded(values: Iterable[Any]) -> bool:
 def needs_op(array: Any) -> bool:
     """Whether a call with this array must go through a torch op: it is traced, meta or fake."""
     return is_tensor(array) and (
-        torch.compiler.is_compiling()
-        or array.is_meta
-        or isinstance(array, torch._subclasses.FakeTensor)
+        torch.compiler.is_compiling() or (is_fake(array) and not accepts_fakes.get())
     )
+
+
+def is_fake(tensor: Any) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor) or tensor.is_meta
+
+
+def autograd_in_this_thread() -> AbstractContextManager[Any]:
+    """A backward pass on a GPU would else run in a thread that has other modes."""
+    return torch.autograd.set_multithreading_enabled(False) if _has_torch() else nullcontext()
 
 
 def spec_of(tensor: Any) -> ArraySpec:

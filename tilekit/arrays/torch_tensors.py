@@ -8,10 +8,12 @@ from typing import Any
 from .. import driver, symbolic
 from ..errors import ArgumentError
 from . import dtypes
-from .torch_state import is_tensor
-from .view import HOST, Library, Stream, View
+from .torch_state import accepts_fakes, is_fake, is_tensor
+from .view import HOST, NOWHERE, Library, Stream, View
 
 _GENERIC_STREAM = ("stream_id", "device_index", "device_type")
+_STORAGE_BITS = 48
+"""Made-up addresses of two storages are further apart than any storage is long."""
 
 
 class Torch(Library):
@@ -25,6 +27,8 @@ class Torch(Library):
                 f"Argument `{name}` has a lazy negation, so its memory does not hold its values."
                 f" Pass {name}.resolve_neg()."
             )
+        if accepts_fakes.get() and is_fake(array):
+            return self._describe_fake(name, array, dtype)
         try:
             # A subclass may be fake, and then warns when it is asked for its address.
             is_plain = array.__class__ in (self._torch.Tensor, self._torch.nn.Parameter)
@@ -44,6 +48,26 @@ class Torch(Library):
         if 0 not in layout and not (base and address + view.span <= base + storage.nbytes()):
             raise _no_storage(name, array)
         return view
+
+    def outline(self, name: str, array: Any) -> View:
+        dtype = dtypes.require(name, array.dtype)
+        example = symbolic.example_of(array)  # a trace asks only what the example answered yes to
+        if is_fake(example) and is_fake(array):
+            return self._describe_fake(name, array, dtype)
+        if not (example.is_cpu or example.is_cuda):
+            raise _no_storage(name, array)
+        device = HOST if example.is_cpu and array.is_cpu else array.get_device()
+        try:
+            layout = tuple(array.shape), array.stride()
+            return View(name, self, array, None, array.data_ptr(), *layout, dtype, device)
+        except RuntimeError:
+            raise _no_storage(name, array) from None
+
+    def _describe_fake(self, name: str, array: Any, dtype: str) -> View:
+        start = array.untyped_storage()._cdata << _STORAGE_BITS
+        address = start + array.storage_offset() * dtypes.ITEMSIZES[dtype]
+        layout = tuple(array.shape), array.stride()
+        return View(name, self, array, None, address, *layout, dtype, NOWHERE, is_fake=True)
 
     @cached_property
     def _torch(self) -> Any:
@@ -74,7 +98,7 @@ class Torch(Library):
         self, like: Any, device: int, shape: tuple[int, ...], dtype: str, stream: Stream | None
     ) -> Any:
         torch, own_dtype = self._torch, self._dtype(dtype)
-        if stream is None or device == HOST or stream.handle == self.current_stream()(device):
+        if stream is None or device < 0 or stream.handle == self.current_stream()(device):
             return like.new_empty(shape, dtype=own_dtype)
         # The allocator reuses memory in the order of the stream that it was taken on.
         with torch.cuda.stream(torch_stream(stream, device)):

@@ -44,6 +44,8 @@ class View:
     is_on_host_too: bool = False
     is_own: bool = False
     """tilekit allocated it, so it is aligned and overlaps no other array."""
+    is_fake: bool = False
+    """It is a tensor with no data. Its address is made up, and shows what it overlaps."""
 
     @property
     def itemsize(self) -> int:
@@ -113,6 +115,10 @@ class Library:
 
     def describe(self, name: str, array: Any) -> View:
         raise NotImplementedError
+
+    def outline(self, name: str, array: Any) -> View:
+        """As much of `describe` as decides a choice of configuration, for less."""
+        return self.describe(name, array)
 
     def current_stream(self) -> Callable[[int], int] | None:
         """The function from a device to its current stream, in whose order memory is freed."""
@@ -199,7 +205,8 @@ def aliases(views: Sequence[View]) -> list[list[View]]:
 
     A trace of this does not depend on the order of the addresses.
     """
-    stored = [view for view in views if view.device != NOWHERE and not view.is_own and view.span]
+    placed = (view for view in views if view.device != NOWHERE or view.is_fake)
+    stored = [view for view in placed if not view.is_own and view.span]
     starts, spans = [view.address for view in stored], [view.span for view in stored]
     if len(stored) > _MOST_COMPARED_IN_PAIRS:
         return [[stored[i] for i in chain] for chain in symbolic.concrete(_links(starts, spans))]

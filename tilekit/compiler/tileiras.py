@@ -63,6 +63,13 @@ def locate() -> tuple[Path, str]:
     )
 
 
+def is_installed() -> bool:
+    try:
+        return bool(locate())
+    except CompilerError:
+        return False
+
+
 def find() -> "Compiler":
     path, _ = locate()
     with _spawning:

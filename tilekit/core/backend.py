@@ -36,6 +36,13 @@ class Launch(NamedTuple):
 
 class Backend(ABC):
     target: Target
+    named_device: int | None = None
+
+    def __eq__(self, other: Any) -> bool:
+        return (self.target, self.named_device) == (other.target, other.named_device)
+
+    def __hash__(self) -> int:
+        return hash(self.target)
 
     @abstractmethod
     def compile(self, specialization: Specialization) -> Code: ...
@@ -68,3 +75,13 @@ class Backend(ABC):
 
     def warm(self, specialization: Specialization) -> None:
         specialization.build(self.target, self.compile)
+
+
+Backends = tuple[Backend, ...]
+
+
+class Need(NamedTuple):
+    """What a warm-up must compile, and for where."""
+
+    specialization: Specialization
+    backends: Backends

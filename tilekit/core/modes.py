@@ -1,6 +1,7 @@
 """The `with` blocks and environment variables that change how launches run."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -8,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .. import symbolic
+from ..arrays import torch_state
 from ..errors import ArgumentError
 
 BACKENDS = ("reference", "cuda")
@@ -22,8 +24,24 @@ MakeObserver = Callable[[], Any]
 """Gives the interpreter an Observer for one launch."""
 Listener = Callable[[Callable[..., Any], Any, Any], None]
 """Is called when a reference launch ends or fails, with the function, the key and the Trail."""
-SkippedLaunch = Callable[[Callable[..., Any], tuple[Any, ...]], None]
-"""Takes the function from a call's arguments to its Launch, and those arguments."""
+
+
+class DryRun(ABC):
+    """Takes the place of every launch of its thread. The classes that it is given are above it."""
+
+    only_finds_shapes = False
+    """Sizes may be torch's symbolic ones, and nothing may be compiled."""
+
+    @abstractmethod
+    def launch(self, launchable: Any, grid: Any, stream: Any, passed: tuple[Any, ...]) -> None: ...
+
+    @abstractmethod
+    def operation(self, request: Any, plan: Any, device: int, stream: Any) -> None:
+        """A call of one of tilekit's own libraries."""
+
+    @abstractmethod
+    def function(self, tuner: Any, passed: tuple[Any, ...]) -> Any:
+        """A call of an autotuned function. Returns its result."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +62,9 @@ class Modes:
     """The architecture whose matrix products the reference backend follows bit for bit."""
     is_unwatched: bool = False
     """tilekit makes the launch for itself, so the user's checks and reports leave it out."""
-    dry: SkippedLaunch | None = None
-    """If set, it takes the place of every launch, while torch traces shapes through a custom op."""
+    dry: DryRun | None = None
+    submit: Callable[[Any], None] | None = None
+    """It is given each Launch to run, while a function is tried out."""
 
 
 DEFAULT = Modes()
@@ -71,6 +90,16 @@ def changed(**changes: Any) -> Iterator[None]:
         yield
     finally:
         current.reset(token)
+
+
+@contextmanager
+def dry_run(dry: DryRun | None) -> Iterator[None]:
+    token = torch_state.accepts_fakes.set(bool(dry and not dry.only_finds_shapes))
+    try:
+        with changed(dry=dry, submit=None):
+            yield
+    finally:
+        torch_state.accepts_fakes.reset(token)
 
 
 _shared: list[Modes] = []

@@ -72,7 +72,7 @@ class Binder:
     ) -> None:
         self.kernel, self.passed, self._tuned = kernel, passed, tuned
         self.names = tuple(parameter.name for parameter in passed)
-        by_position = all(parameter.kind is not parameter.KEYWORD_ONLY for parameter in passed)
+        by_position = all(p.kind <= p.POSITIONAL_OR_KEYWORD for p in passed)
         self.arity = len(passed) if by_position else -1
         """A call of this many positional arguments needs no binding."""
         self._bind = _binder(passed)
@@ -83,7 +83,7 @@ class Binder:
         except TypeError as error:
             if given := [name for name in self._tuned if name in kwargs]:
                 raise ArgumentError(
-                    f"Argument `{given[0]}` is set by autotune. Leave it out, or launch"
+                    f"Argument `{given[0]}` is set by autotune. Leave it out, or use"
                     f" {self.kernel}.with_config(config)."
                 ) from None
             names, cause = ", ".join(self.names), str(error).partition("() ")[2]

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 from tilekit_reference import VERSION
 
 from .. import symbolic
-from ..compiler import frontend, sources
+from ..compiler import frontend, sources, tileiras
 from ..errors import RecompileError
 from ..support import caller
 from ..support.locks import fork_safe_lock
@@ -48,6 +48,10 @@ class Target(NamedTuple):
 
     backend: str
     architecture: str | None
+
+    @property
+    def can_compile(self) -> bool:
+        return self.backend != "cuda" or tileiras.is_installed()
 
 
 class Code(Protocol):
@@ -121,7 +125,9 @@ class Family:
         self.ready: dict[CacheKey, Specialization] = {}
         self._known: dict[CacheKey, Specialization] = {}
         self._substitutes: dict[tuple[CacheKey, Target], Specialization] = {}
-        """While frozen: the warm specialization that serves a key which was never compiled."""
+        """Where no compile is possible or allowed: the warm specialization that serves a key."""
+        self.optional: set[CacheKey] = set()
+        """The keys that are warm only so that tuning can try them."""
         if listed:
             self.living[id(self)] = self
 
@@ -130,50 +136,52 @@ class Family:
 
     def code_for(self, key: CacheKey, target: Target, compile: Compile) -> Any:
         """The code that a launch runs. It is compiled now if that is allowed."""
-        found = self.ready.get(key)
-        if found is None or target not in found.built:
-            found = self._while_frozen(key, target) if freezing.blocks else None
-        if found is None:
-            return self.get(key).build(target, compile)
-        totals.hits += 1
-        return found.built[target]
+        self.optional.discard(key)
+        if code := self.loaded(key, target):
+            totals.hits += 1
+            return code
+        if freezing.blocks:
+            self._refuse_while_frozen(key, target)
+        return self.get(key).build(target, compile)
+
+    def loaded(self, key: CacheKey, target: Target) -> Any:
+        """The code that a launch would run with no compile, or None."""
+        if (own := self.ready.get(key)) and target in own.built:
+            return own.built[target]
+        if not freezing.blocks and target.can_compile:
+            return None
+        if (key, target) not in self._substitutes:
+            if not (fits := [s for s in self._warm(target) if admits(s.key, key)]):
+                return None
+            self._substitutes[key, target] = _nearest(fits, key)
+        return self._substitutes[key, target].built[target]
 
     def warm_code(self, key: CacheKey, target: Target) -> Any:
         """For a trace: the code that a launch with this key has just run."""
         if key in self.ready and target in self.ready[key].built:
             return self.ready[key].built[target]
         symbolic.watch(installed)  # which may bring the key its own code
-        if not (freezing.is_frozen() and (substitute := self._substitutes.get((key, target)))):
+        substitute = self._substitutes.get((key, target))
+        if not (substitute and (not target.can_compile or freezing.is_frozen())):
             raise symbolic.UntraceableError("The key is not warm.")
         return substitute.built[target]
 
-    def is_warm(self, key: CacheKey, target: Target) -> bool:
-        """Whether a launch would need no compile."""
-        if key in self.ready and target in self.ready[key].built:
-            return True
-        warm = (s for s in list(self.ready.values()) if target in s.built)
-        return bool(freezing.blocks) and any(admits(s.key, key) for s in warm)
+    def _warm(self, target: Target) -> list[Specialization]:
+        return [own for own in list(self.ready.values()) if target in own.built]
 
-    def _while_frozen(self, key: CacheKey, target: Target) -> Specialization | None:
-        if substitute := self._substitutes.get((key, target)):
-            return substitute
-
-        def distance(candidate: Specialization) -> int:
-            return len(candidate.key.diff(key).splitlines())
-
-        warm = sorted((s for s in list(self.ready.values()) if target in s.built), key=distance)
-        for candidate in warm:
-            if admits(candidate.key, key):
-                return self._substitutes.setdefault((key, target), candidate)
+    def _refuse_while_frozen(self, key: CacheKey, target: Target) -> None:
         message = (
             f"Kernel {key.kernel} would compile for the {target.backend} backend while frozen.\n"
         )
-        if warm:
-            message += f"From the nearest warm key:\n{warm[0].key.diff(key)}\n"
+        if warm := self._warm(target):
+            message += f"From the nearest warm key:\n{_nearest(warm, key).key.diff(key)}\n"
         else:
             message += "It has no warm specialization there.\n"
         message += f"Warm this key before freezing: {key}"
         if not freezing.only_warns():
             raise RecompileError(message)
         caller.warn(message, every_time=True)
-        return None
+
+
+def _nearest(among: list[Specialization], key: CacheKey) -> Specialization:
+    return min(among, key=lambda other: len(other.key.diff(key).splitlines()))

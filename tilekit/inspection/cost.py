@@ -1,6 +1,7 @@
 """The FLOPs and bytes of a launch, and the time that they take at the least."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -56,6 +57,17 @@ class Cost:
         limit, seconds = max(self._bounds(self._gpu).items(), key=lambda bound: bound[1])
         bound = f"a lower bound of {seconds * 1e6:.1f} µs on the {self._gpu.name}"
         return f"{text}: {bound}, set by {limit}"
+
+
+def total(costs: Sequence[Cost], gpu: Gpu) -> Cost:
+    """That of several launches. Each reads its arrays anew."""
+    return Cost(
+        [line for cost in costs for line in cost.lines],
+        sum(cost.bytes_read for cost in costs),
+        sum(cost.bytes_written for cost in costs),
+        sum((cost._flops_by_unit for cost in costs), Counter()),
+        gpu,
+    )
 
 
 def amount(count: int, unit: str) -> str:

@@ -76,6 +76,13 @@ class Report:
         return "\n".join([*lines, "", *(map(str, self.advice) if self.advice else ["No advice."])])
 
 
+class Reports(list[Report]):
+    """Those of a function's launches, in order."""
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(str, self))
+
+
 def inspect(launch: Launch) -> Report:
     (family, grid, stream, arguments, *_), target = launch, modes.current.get().target
     if target is None and not driver.has_device():

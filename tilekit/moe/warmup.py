@@ -11,7 +11,8 @@ from ..core.arguments import common_device
 from ..core.keys import CacheKey
 from ..errors import ArgumentError
 from ..ops.running import Request
-from ..serving import warmup
+from ..warmup import report
+from ..warmup.demand import Demand
 from . import formats
 from .activation import SWIGLU, Activation, checked
 from .common import checks
@@ -63,7 +64,7 @@ def warmup_token_counts(
     route_weights_dtype: Any = "float32",
     allow_large_weights: bool = False,
     backward: bool = False,
-) -> warmup.WarmupReport:
+) -> report.WarmupReport:
     """Warms the routing and the matmul, in parallel, and raises if anything fails.
 
     `input_mode` and `weighted` (whether there are route weights) default to both. With
@@ -99,7 +100,7 @@ def warmup_token_counts(
             wanted.append(passes.check_forward(call, for_training=True))
         if backward:
             wanted += _backward_passes(call)
-    return warmup.run(_jobs(wanted, range(1, tokens + 1), None)).check()
+    return report.run(_jobs(wanted, range(1, tokens + 1), None)).check()
 
 
 def warmup_topk_gating(
@@ -142,7 +143,10 @@ def _backward_passes(call: Call) -> Iterator[Request]:
         yield passes.check_backward(call, gradient, preactivations, wanted)
 
 
-def _jobs(wanted: list[Request], tokens: range, stream: Stream | None) -> list[warmup.Job]:
+def _jobs(wanted: list[Request], tokens: range, stream: Stream | None) -> list[Any]:
     device = common_device([view for request in wanted for view in request.placed()])
-    calls = [(request.operation, tokens) for request in wanted if request.tokens]
-    return warmup.operation_jobs(calls, backends.resolve_for_warmup(device, stream))
+    demand, chosen = Demand(), backends.resolve_for_warmup(device, stream)
+    for request in wanted:
+        if request.tokens:
+            demand.add_operation(request.operation, tokens, chosen)
+    return demand.jobs()

@@ -14,6 +14,8 @@ from ..core.specialization import Specialization
 from .plan import Choices, Machine, Plan
 
 BY_NAME: dict[str, type["Operation"]] = {}
+recorded: dict["Operation", set[range]] = {}
+"""Those that this process has run or warmed, with the token counts of each."""
 
 
 class Operation(ABC):
@@ -51,6 +53,10 @@ class Operation(ABC):
 
     def plan(self, tokens: int, machine: Machine) -> Plan:
         return (_planned if symbolic.is_recording() else _kept_plans)(self, tokens, machine)
+
+    def note_use(self, tokens: range) -> None:
+        """Puts it in the manifests that this process saves."""
+        recorded.setdefault(self, set()).add(tokens)
 
     def specializations(
         self, architecture: str | None, tokens: range, among: Choices | None = None

@@ -1,13 +1,13 @@
 """Runs an operation: checks, plans, allocates and launches, or repeats a trace of all that."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .. import backends, driver, launching, symbolic
-from ..arrays import Library, Stream, View, contiguous, dtypes, parse_stream
-from ..backends.cuda import streams
+from ..arrays import NOWHERE, Library, Stream, View, contiguous, dtypes, parse_stream, require
+from ..backends.cuda import memory, streams
 from ..core import modes
 from ..core.arguments import common_device, require_storage
 from ..tuning import choices
@@ -58,20 +58,15 @@ class Runner:
 
     def _run(self, stream: Stream | None, joined: bool, args: Any) -> tuple[Result, bool]:
         request = self._check(*args)
+        if dry := modes.current.get().dry:
+            return _skip(dry, request, stream), False
         plan, arrays = _prepare(request, stream)
         model, handle = request.views[0], None
-        place = model.array, model.device
-        new = {
-            name: model.library.allocate(*place, own.shape, own.dtype, None if joined else stream)
-            for name, own in plan.arrays.items()
-            if name not in arrays
-        }
+        new = _allocate(model, plan, arrays, None if joined else stream)
         for step in plan.steps:
-            launch = step.launch_on(arrays | new, stream)
-            if not modes.current.get().dry:
-                launching.run(launch)
+            launching.run(step.launch_on(arrays | new, stream))
         if plan.steps:
-            usage.record(request.operation, range(request.tokens, request.tokens + 1))
+            request.operation.note_use(range(request.tokens, request.tokens + 1))
         if model.device >= 0:
             handle = streams.choose(stream, [model], model.device)
             if plan.steps:
@@ -117,12 +112,39 @@ class Runner:
         return Result(*request[:2], results, model.library, handle)
 
 
+def _skip(dry: modes.DryRun, request: Request, stream: Stream | None) -> Result:
+    """Its results are zeros, so that code which indexes with them stays within bounds."""
+    device, model = common_device(request.placed()), request.views[0]
+    plan = _plan(request, device, stream)
+    if plan.steps:
+        dry.operation(request, plan, device, stream)
+    given = [*(view.name for view in request.views), *request.tables, *plan.workspaces]
+    results = _allocate(model, plan, given, stream)
+    for name, array in results.items() if model.device != NOWHERE else ():
+        memory.fill(require(name, array), 0)
+    return Result(*request[:2], results, model.library, None)
+
+
+def _allocate(
+    model: View, plan: Plan, given: Collection[str], stream: Stream | None
+) -> dict[str, Any]:
+    return {
+        name: model.library.allocate(model.array, model.device, own.shape, own.dtype, stream)
+        for name, own in plan.arrays.items()
+        if name not in given
+    }
+
+
+def _plan(request: Request, device: int, stream: Stream | None) -> Plan:
+    machine = request.operation.machine(backends.resolve(device, stream))
+    return request.operation.plan(request.tokens, machine)
+
+
 def _prepare(request: Request, stream: Stream | None) -> tuple[Plan, dict[str, Any]]:
     """The plan, and those of its arrays that exist already."""
     device = common_device(placed := request.placed())
     require_storage(placed)
-    machine = request.operation.machine(backends.resolve(device, stream))
-    plan = request.operation.plan(request.tokens, machine)
+    plan = _plan(request, device, stream)
     used = (view for view in request.views if view.name in plan.arrays)
     return plan, {v.name: _seen_as(v, plan.arrays[v.name]) for v in used} | {**request.tables}
 

@@ -5,32 +5,21 @@ import importlib
 from collections.abc import Iterable
 from typing import Any, get_args, get_type_hints
 
-from .operation import BY_NAME, Operation
-
-recorded: dict[Operation, set[range]] = {}
-"""With the token counts of each."""
-
-
-def record(operation: Operation, tokens: range) -> None:
-    recorded.setdefault(operation, set()).add(tokens)
+from ..warmup.demand import joined
+from .operation import BY_NAME, Operation, recorded
 
 
 def widen(operation: Operation, span: list[int], tokens: int) -> None:
     """Stretches the span that one trace has served, which takes no more memory."""
     before = range(span[0], span[1] + 1)
     span[:] = min(span[0], tokens), max(span[1], tokens)
-    record(operation, range(span[0], span[1] + 1))
+    operation.note_use(range(span[0], span[1] + 1))
     if len(before) > 1:
         recorded[operation].discard(before)
 
 
 def encode(operation: Any, tokens: Iterable[range]) -> dict[str, Any]:
-    spans: list[list[int]] = []
-    for span in sorted(tokens, key=lambda span: span.start):
-        if spans and span.start <= spans[-1][1] + 1:
-            spans[-1][1] = max(spans[-1][1], span[-1])
-        else:
-            spans.append([span.start, span[-1]])
+    spans = [[span.start, span[-1]] for span in joined(tokens)]
     arguments = dataclasses.asdict(operation)
     return {"operation": operation.name, "arguments": arguments, "tokens": spans}
 

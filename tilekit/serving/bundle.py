@@ -4,6 +4,7 @@ import shlex
 import zipfile
 from collections.abc import Sequence
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 
 import cuda.tile as ct
@@ -17,10 +18,11 @@ from ..core import modes
 from ..core.keys import CacheKey, details
 from ..core.specialization import Specialization, Target
 from ..errors import ArgumentError, CompilerError, TilekitError
-from ..ops import usage
 from ..support import caller, storage
 from ..support.version import VERSION
 from ..tuning import choices
+from ..warmup import report
+from ..warmup.report import Job, WarmupReport
 from . import bundle_file, manifest, version1_hints, warmup
 from .bundle_file import Bundle, Compiled, Origin
 from .manifest import Entry, PathLike
@@ -28,7 +30,7 @@ from .manifest import Entry, PathLike
 
 def export_bundle(
     manifest_path: PathLike, path: PathLike, targets: Sequence[str], *, workers: int | None = None
-) -> warmup.WarmupReport:
+) -> WarmupReport:
     """Compiles what a manifest names for each target, with or without a GPU."""
     targets = [modes.check_target(t) for t in ([targets] if isinstance(targets, str) else targets)]
     if not targets:
@@ -54,7 +56,7 @@ def _planned(entries: list[Entry], target: str) -> list[Specialization]:
 
 def _export(
     entries: list[Entry], path: PathLike, targets: list[str], workers: int | None
-) -> warmup.WarmupReport:
+) -> WarmupReport:
     storage.check_destination(Path(path), bundle_file.FORMAT)
     compiler = tileiras.find()
     versions = {"tilekit": VERSION, "cuda_tile": ct.__version__, "tileiras": compiler.version}
@@ -72,15 +74,19 @@ def _export(
         specialization.install(Target("cuda", target), cubin)
         return key
 
-    def add_any(target: str, candidates: list[Specialization]) -> CacheKey:
-        return warmup.those_that_compile(partial(add, target), candidates)[0]
-
-    own = [(manifest.title(e), manifest.candidates(e)) for e in entries if manifest.is_kernel(e)]
-    jobs = [(name, partial(add_any, target, found)) for name, found in own for target in targets]
+    own = [(entry, manifest.candidates(entry)) for entry in entries if manifest.is_kernel(entry)]
+    jobs: list[Job] = [
+        (manifest.title(entry), partial(warmup.build_entry, partial(add, target), entry, found))
+        for entry, found in own
+        for target in targets
+    ]
     jobs += [(s.key.kernel, partial(add, t, s)) for t in targets for s in _planned(entries, t)]
-    report = warmup.run(jobs, workers).check()
+    outcome = report.run(jobs, workers).check()
+    pairs = zip(product(own, targets), outcome.results, strict=False)
+    built = {id(entry) for ((entry, _), _), result in pairs if result.key}
+    bundle.entries = [e for e in entries if id(e) in built or not manifest.is_kernel(e)]
     bundle_file.write(path, bundle)
-    return report
+    return outcome
 
 
 def load_bundle(path: PathLike) -> list[CacheKey]:
@@ -109,8 +115,8 @@ def load_bundle(path: PathLike) -> list[CacheKey]:
         if here and target == here.architecture:
             here.warm(specialization)
     for entry in bundle.entries:
-        for call in manifest.calls(entry) if "operation" in entry else ():
-            usage.record(*call)
+        for operation, tokens in manifest.calls(entry) if "operation" in entry else ():
+            operation.note_use(tokens)
     for choice in chosen:
         choices.remember(*choice)
     context.bundled.update(bundle.targets)
@@ -139,10 +145,14 @@ def _own_code(
         except (ct.TileError, TypeError, ValueError):
             continue  # the kernel no longer even takes these arguments
         stored = {t: _stored(bundle, specialization, old or source, t) for t in targets}
-        if all(stored.values()):
+        if entry.get("optional"):  # it need not have compiled for every target
+            found |= {(specialization, t): cubin for t, cubin in stored.items() if cubin}
+            if specialization.key not in specialization.family.ready:
+                specialization.family.optional.add(specialization.key)
+        elif all(stored.values()):
             is_sound = old is None or version1_hints.has_same_control_flow(old, source)
             found |= {(specialization, t): c if is_sound else None for t, c in stored.items()}
-    if not found:
+    if not (found or entry.get("optional")):
         raise TilekitError(
             f"Bundle {path} does not match the source of kernel {entry['kernel']}: the kernel, a"
             " helper or a global has changed, or cuda-tile has (then"
@@ -167,4 +177,4 @@ def _rebuild(path: PathLike, stale: list[tuple[Specialization, str]]) -> None:
         CudaBackend(None, target).warm(specialization)
         return specialization.key
 
-    warmup.run([(s.key.kernel, partial(build, s, target)) for s, target in stale]).check()
+    report.run([(s.key.kernel, partial(build, s, target)) for s, target in stale]).check()

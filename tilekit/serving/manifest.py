@@ -12,9 +12,10 @@ from ..core.specialization import Family, Specialization
 from ..errors import TilekitError
 from ..kernel import TileKernel, kernel_of
 from ..ops import usage
-from ..ops.operation import Operation
+from ..ops.operation import Operation, recorded
 from ..support import storage
 from ..tuning import choices
+from ..tuning.functions import TunedFunction, tuner_of
 from ..tuning.space import TuningKey
 from . import names, stored_keys, version1_moe, version2_moe
 
@@ -68,22 +69,32 @@ def calls(entry: Entry) -> list[tuple[Operation, range]]:
     return [(operation, span) for span in spans]
 
 
-def used(kernels: Iterable[TileKernel] | None = None) -> list[Entry]:
+def used(kernels: Iterable[Any] | None = None) -> list[Entry]:
     families, entries = [], []
     if kernels is None:
         living = list(Family.living.values())
         families = [f for f in living if not str(f.function.__module__).startswith("tilekit.")]
-        entries = [usage.encode(op, set(ts)) for op, ts in usage.recorded.copy().items()]
-    families += [kernel_of(kernel, "`kernels` holds").family for kernel in kernels or ()]
-    for family in families:
+        entries = [usage.encode(op, set(ts)) for op, ts in recorded.copy().items()]
+    spaces: list[Any] = []
+    for own in kernels or ():
+        if isinstance(own, TunedFunction):
+            spaces.append(space := tuner_of(own).space)
+            families += [
+                kernel_of(k).family for k in space.reachable() if isinstance(k, TileKernel)
+            ]
+        else:
+            families.append(kernel_of(own, "`kernels` holds").family)
+    for family in dict.fromkeys(families):
         reference = names.reference(family)
-        entries += [reference | {"key": stored_keys.encode(key)} for key in list(family.ready)]
+        for key in list(family.ready):
+            optional = {"optional": True} if key in family.optional else {}
+            entries.append({**reference, "key": stored_keys.encode(key), **optional})
     return entries + choices.rows(
-        None if kernels is None else [name_of(f.function) for f in families]
+        None if kernels is None else [name_of(own.function) for own in (*families, *spaces)]
     )
 
 
-def save_manifest(path: PathLike, kernels: Iterable[TileKernel] | None = None) -> int:
+def save_manifest(path: PathLike, kernels: Iterable[Any] | None = None) -> int:
     """Writes what has been compiled so far, by default for every kernel. Counts the entries."""
     return write(path, used(kernels))
 

@@ -20,6 +20,7 @@ from ..core import convention, modes
 from ..core.specialization import Specialization
 from ..errors import ArgumentError, TilekitError
 from ..support import caller
+from .op_shapes import finding_shapes, is_being_compiled
 
 _COMPILED_CODE = ("torch._functorch._aot_autograd.", "torch._inductor.")
 
@@ -51,8 +52,8 @@ class Mutations:
 
     def shapes(self, /, *args: Any, **kwargs: Any) -> Any:
         """The op with its launches skipped, on tensors that have no data."""
-        if modes.current.get().dry:  # it is inside another op, for which alone the writes matter
-            return self._function(*args, **kwargs)
+        if (dry := modes.current.get().dry) and (dry.only_finds_shapes or not is_being_compiled()):
+            return self._function(*args, **kwargs)  # for another op's shapes, or for a warm-up
         written: list[torch.UntypedStorage] = []
 
         def skip(describe: Callable[..., Any], call: tuple[Any, ...]) -> None:
@@ -69,7 +70,7 @@ class Mutations:
                     written.extend(tensor.untyped_storage() for tensor in own if tensor is not None)
 
         try:
-            with modes.changed(dry=skip):
+            with finding_shapes(skip, args):
                 result = self._function(*args, **kwargs)
         except TilekitError as error:
             raise ArgumentError(
@@ -80,7 +81,7 @@ class Mutations:
         return result
 
     def refuse_if_traced(self, names: Collection[str] = ()) -> None:
-        if (names or self._found) and torch._guards.TracingContext.try_get():
+        if (names or self._found) and is_being_compiled():
             raise ArgumentError(self._explanation(names or self._found))
 
     def _undeclared(self, args: tuple[Any, ...], is_written: Callable[[Any], bool]) -> set[str]:

@@ -20,7 +20,7 @@ from .. import backends, emulation
 from ..arrays import HOST
 from ..core import modes
 from ..core.arguments import Arguments, Scalar
-from ..core.backend import Launch
+from ..core.backend import Backend, Launch
 from ..emulation import mixing, unwritten
 from ..emulation.cutile_on_cpu import plain_launcher
 from ..emulation.patches import Patches
@@ -29,15 +29,19 @@ from ..sanitizing import Log, Waivers
 from ..support import parallel
 from ..tuning import tuner
 from ..tuning.calls import TunedCall
+from ..tuning.fallbacks import Fallbacks
+from ..tuning.function_calls import FunctionCall
+from ..tuning.kernel_calls import KernelCall
+from ..tuning.kernels import KernelTuner
 from ..tuning.space import Variant
-from ..tuning.trials import no_configuration_works
+from ..warmup.screening import no_configuration_works
 
 _LIBRARIES = ("tilekit", "numpy", "ml_dtypes", "torch", "cuda", "hypothesis")
 
 
 @dataclass
 class Trial:
-    """Each autotuned kernel takes the configuration with this `number`, counting round."""
+    """Whatever is autotuned takes the configuration with this `number`, counting round."""
 
     backend: str = "reference"
     number: int = 0
@@ -47,11 +51,12 @@ class Trial:
     launches: list[Launch] = field(default_factory=list)
     configs: dict[str, Any] = field(default_factory=dict)
     most_configs: int = 1
+    _fallbacks: Fallbacks = field(default_factory=Fallbacks)
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
         """In every thread, since autograd has its own."""
-        tuner.overrides.append(self._choose)
+        tuner.overrides.append(self)
         try:
             with modes.hooked(self._launch):
                 yield
@@ -65,12 +70,22 @@ class Trial:
         floats = (own.value for own in values if isinstance(own, Scalar) and own.dtype == "float32")
         return any(float(np.float32(value)) != value for value in floats)
 
-    def _choose(self, chooser: tuner.Tuner, call: TunedCall) -> Launch:
+    def _in_turn(self, call: TunedCall) -> tuple[list[Variant], Backend]:
+        """This trial's configuration comes first."""
         variants = call.suitable()
         self.most_configs = max(self.most_configs, len(variants))
         first = self.number % len(variants)
         with modes.changed(backend=self.backend):
-            backend = backends.resolve(HOST)
+            return variants[first:] + variants[:first], backends.resolve(HOST)
+
+    def variant_for(self, call: FunctionCall) -> Variant:
+        variants, backend = self._in_turn(call)
+        variant = self._fallbacks.first_valid(variants, call, backend)
+        self.configs[call.space.binder.kernel] = variant.config
+        return variant
+
+    def launch_for(self, chooser: KernelTuner, call: KernelCall) -> Launch:
+        variants, backend = self._in_turn(call)
 
         def compiled(launch: Launch) -> Launch | Exception:
             try:
@@ -88,12 +103,12 @@ class Trial:
             parallel.run(jobs, f"compiling {chooser.binder.kernel}", "configurations")
         errors = []
         # One that does not compile is passed over, as tuning passes over it.
-        for variant in variants[first:] + variants[:first]:
+        for variant in variants:
             if isinstance(launch := compiled(described(variant)), Launch):
                 self.configs[chooser.binder.kernel] = variant.config
                 return launch
             errors.append(launch)
-        raise no_configuration_works(chooser.binder.kernel, variants[first], errors[0])
+        raise no_configuration_works(chooser.binder.kernel, variants[0].config, errors[0])
 
     def _launch(self, launch: Launch, submit: Callable[[], None]) -> None:
         self.launches.append(launch)

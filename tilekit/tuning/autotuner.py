@@ -1,19 +1,23 @@
-"""`autotune`: a kernel that picks its own configuration."""
+"""`autotune`: a kernel or a function that picks its own configuration."""
 
+import dis
+import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import pairwise
 from typing import Any
 
-from ..core.identity import under_its_name
+import cuda.tile as ct
+
 from ..core.parameters import names_in
 from ..errors import ArgumentError
-from ..kernel import TileKernel, kernel_of
-from ..launcher import Launcher
-from .calls import TunedCall
-from .configs import Config
-from .space import Key, Space, Values
+from ..kernel import TileKernel
+from .configs import checked_configs
+from .functions import TunedFunction
+from .kernels import Autotuner  # pickles of release 0.2 name it here
+from .space import Key, Values
 from .tolerance import Tolerance
-from .trials import TuningReport
-from .tuner import Tuner
+
+_ONLY_IN_KERNELS = ("bid", "load", "store", "gather", "scatter", "arange", "mma", "atomic_add")
 
 
 def autotune(
@@ -24,83 +28,42 @@ def autotune(
     rtol: float | None = None,
     atol: float | None = None,
     ignore: Collection[str] = (),
-) -> Callable[[TileKernel], "Autotuner"]:
-    """Decorates a tile_kernel. Callers leave out the parameters that the configurations set.
+) -> Callable[[Any], Any]:
+    """Decorates a tile_kernel, or a function that launches kernels. Callers leave out the
+    parameters that the configurations set.
 
     `filter` takes the arguments and a configuration, by name, and says whether it suits them.
     `key` names the arguments whose sizes decide the choice, or is a function of the arguments.
     The results of the configurations must agree, within `rtol` and `atol`, except in `ignore`.
     """
-    listed = list(configs) if isinstance(configs, Iterable) else []
-    if not listed or not all(isinstance(config, Mapping) for config in listed):
-        raise ArgumentError(f"`configs` is {configs!r}. Pass a list of one or more tilekit.Config.")
+    listed = checked_configs(configs)
     if filter is not None and not callable(filter):
         raise ArgumentError(f"`filter` is {filter!r}. Pass a function of the arguments by name.")
     tolerance = Tolerance(rtol, atol, names_in("ignore", ignore)).checked()
     key = key if key is None or callable(key) else names_in("key", key)
 
-    def decorate(kernel: TileKernel) -> Autotuner:
-        if not isinstance(kernel, TileKernel) or isinstance(kernel, Autotuner):
+    def decorate(tuned: Any) -> Autotuner | TunedFunction:
+        is_kernel = isinstance(tuned, TileKernel) and not isinstance(tuned, Autotuner)
+        is_function = inspect.isfunction(tuned) or inspect.ismethod(tuned)
+        if not (is_kernel or is_function) or (is_function and _is_tile_code(tuned)):
             raise ArgumentError(
-                f"autotune takes a tile_kernel, not {kernel!r}. Put @tile_kernel below it, once."
+                f"autotune takes a tile_kernel or a function that launches kernels, not {tuned!r}."
+                " Put @tile_kernel below it, once. A custom_op goes above it."
             )
-        if unknown := set(tolerance.ignored) - set(kernel_of(kernel).family.parameters.names):
-            raise ArgumentError(f"`ignore` names {sorted(unknown)}. Name the kernel's parameters.")
-        return Autotuner(kernel, [Config(**config) for config in listed], key, filter, tolerance)
+        names = [*inspect.signature(tuned).parameters, *["result"] * is_function]
+        if unknown := {n for n in tolerance.ignored if n.partition("[")[0] not in names}:
+            raise ArgumentError(f"`ignore` names {sorted(unknown)}. Choose from {names}.")
+        return (Autotuner if is_kernel else TunedFunction)(tuned, listed, key, filter, tolerance)
 
     return decorate
 
 
-class Autotuner(TileKernel):
-    """What `autotune` returns. Launch it as any other kernel."""
-
-    def __init__(
-        self,
-        kernel: TileKernel,
-        configs: list[Config],
-        key: Key,
-        filter: Callable[[Values], Any] | None,
-        tolerance: Tolerance,
-    ) -> None:
-        super().__init__(kernel_of(kernel))
-        self.configs, self._settings = configs, (configs, key, filter, tolerance)
-        self._launchable = self._tuner = Tuner(Space(self._kernel, configs, key, filter), tolerance)
-        self._launcher_type = TunedLauncher
-
-    def with_config(self, config: Mapping[str, Any]) -> "Autotuner":
-        """This kernel with one configuration, which it never tunes."""
-        return autotune([config])(TileKernel(self._kernel))
-
-    def replace_hints(self, **options: Any) -> "Autotuner":
-        """This kernel with other compile options, which a configuration may override."""
-        return Autotuner(super().replace_hints(**options), *self._settings)
-
-    def __reduce__(self) -> Any:
-        if under_its_name(self._family.function) is self:
-            return self._family.function.__qualname__
-        return Autotuner, (TileKernel(self._kernel), *self._settings)
-
-
-def tuner_of(kernel: Any) -> Tuner:
-    if not isinstance(kernel, Autotuner):
-        raise ArgumentError(f"`kernel` is {kernel!r}. Pass what autotune returns.")
-    return kernel._tuner
-
-
-class TunedLauncher(Launcher):
-    """What indexing an autotuned kernel gives."""
-
-    __slots__ = ()
-    _kernel: Tuner
-
-    def config(self, /, *args: Any, **kwargs: Any) -> Config:
-        """The configuration that these arguments get if nothing is tuned now."""
-        return self._kernel.choose(self._call(args, kwargs), may_tune=False).config
-
-    def tune(self, /, *args: Any, **kwargs: Any) -> TuningReport:
-        """Tunes for these arguments, whatever was chosen before, and leaves them as they are."""
-        return self._kernel.tune(self._call(args, kwargs))
-
-    def _call(self, args: tuple[Any, ...], kwargs: Values) -> TunedCall:
-        passed = self._kernel.binder(args, kwargs)
-        return TunedCall(self._kernel.space, passed, self._grid, self._stream)
+def _is_tile_code(function: Any) -> bool:
+    """Whether its own body uses an operation that only a kernel can."""
+    operations = [getattr(ct, name) for name in _ONLY_IN_KERNELS]
+    for one, after in pairwise(dis.get_instructions(function)):
+        value = function.__globals__.get(one.argval) if one.opname == "LOAD_GLOBAL" else None
+        is_module = value is ct or (one.opname == "LOAD_DEREF" and one.argval == "ct")
+        if (is_module and after.argval in _ONLY_IN_KERNELS) or any(value is f for f in operations):
+            return True
+    return False

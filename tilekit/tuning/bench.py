@@ -1,5 +1,6 @@
 """Runs and times launches on the GPU, on copies of whatever they write."""
 
+import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from ctypes import c_float
@@ -10,10 +11,12 @@ from ..arrays import HOST, Stream, View, overlapping
 from ..backends.cuda import staging, streams, tables
 from ..backends.cuda.cubins import Cubin
 from ..backends.cuda.packing import packed
+from ..core import convention
 from ..core.backend import Launch
 from . import choices
 
 _NON_BLOCKING, _RELAXED, _AS_A_NODE = 1, 2, 1
+_LEAD_MARGIN, _LONGEST_LEAD = 2, 0.01
 POISON = 0xFF
 """NaN in every float type that has one."""
 
@@ -96,9 +99,7 @@ class Bench(ExitStack):
         launch()
 
     def timer(self, launch: Callable[[], None], owner: ExitStack) -> Timer:
-        start, end = (driver.get("cuEventCreate", 0) for _ in range(2))
-        for event in (start, end):
-            owner.callback(driver.call, "cuEventDestroy_v2", event)
+        start, end = _events(owner)
         driver.call("cuStreamBeginCapture_v2", self.stream, _RELAXED)
         try:
             self._restore()
@@ -113,17 +114,59 @@ class Bench(ExitStack):
         owner.callback(driver.call, "cuGraphExecDestroy", runnable)
         return Timer(runnable, start, end)
 
+    def timer_of(self, cubin: Cubin, launch: Launch, effects: Any) -> Timer:
+        """For the one launch that the bench was made for."""
+        written = convention.outputs(launch.arguments, effects.written)
+        read = convention.arrays_at(launch.arguments, effects.read)
+        self.protect([view.name for view in written], [view.name for view in read])
+        return self.timer(self.pack(cubin, launch), self)
+
+    def time_eagerly(
+        self, run: Callable[[], Any], streams: Sequence[int], lead: float
+    ) -> tuple[float, float]:
+        """The seconds of any Python's work on these streams, and those that the host took.
+
+        It may allocate or wait, so it is in no graph. The GPU flushes L2 for `lead` seconds, in
+        which the host gets ahead of it.
+        """
+        (first, *others), size = streams, self._flushed_bytes
+        with ExitStack() as cleanup:
+            start, end = _events(cleanup)
+            flushes = _LEAD_MARGIN * min(lead, _LONGEST_LEAD) * driver.rates(self.device)[1] / size
+            for _ in range(2 + int(flushes)):
+                driver.call("cuMemsetD8Async", self._flushed, 0, size, first)
+            started = time.perf_counter()
+            driver.call("cuEventRecord", start, first)
+            for stream in others:
+                driver.order(first, stream)
+            result = run()  # its memory is in use until the end
+            for stream in others:
+                driver.order(stream, first)
+            driver.call("cuEventRecord", end, first)
+            host_seconds = time.perf_counter() - started
+            driver.call("cuStreamSynchronize", first)
+            del result
+            return _seconds(start, end), host_seconds
+
     def sample(self, timers: Sequence[Timer]) -> list[float]:
         """Seconds for each. Taking turns makes a drifting clock hit them all alike."""
         for timer in timers:
             driver.call("cuGraphLaunch", timer.graph, self.stream)
         driver.call("cuStreamSynchronize", self.stream)
-        seconds, milliseconds = [], c_float()
-        for timer in timers:
-            driver.call("cuEventElapsedTime_v2", milliseconds, timer.start, timer.end)
-            seconds.append(milliseconds.value / 1e3)
-        return seconds
+        return [_seconds(timer.start, timer.end) for timer in timers]
 
     def _restore(self) -> None:
         for copy in self._restored:
             driver.call("cuMemcpyAsync", *copy, self.stream)
+
+
+def _events(owner: ExitStack) -> list[int]:
+    events = [driver.get("cuEventCreate", 0) for _ in range(2)]
+    for event in events:
+        owner.callback(driver.call, "cuEventDestroy_v2", event)
+    return events
+
+
+def _seconds(start: int, end: int) -> float:
+    driver.call("cuEventElapsedTime_v2", milliseconds := c_float(), start, end)
+    return milliseconds.value / 1e3

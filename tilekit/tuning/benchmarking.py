@@ -1,22 +1,29 @@
-"""`benchmark`: a launch's time on the GPU."""
+"""`benchmark`: a launch's or a function's time on the GPU."""
 
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from .. import backends
-from ..backends.cuda import cubins
+from ..arrays import HOST, Stream, View
 from ..backends.cuda.backend import CudaBackend
-from ..core import convention
+from ..core.arguments import require_storage
+from ..core.backend import Launch
 from ..errors import GpuError
 from ..inspection import gpus
-from ..inspection.cost import Cost
-from ..launcher import describe
+from ..inspection.cost import Cost, total
+from ..kernel import TileKernel
+from ..launcher import Launcher, describe
+from . import rehearsal
 from .bench import Bench
+from .function_calls import arrays_in, leaves
+from .journal import effects_of
+from .repeater import Repeater, each_launch
 
+_DISCARDED_SAMPLES = 3
 _FEWEST_SAMPLES, _MOST_SAMPLES, _SECONDS = 5, 200, 0.1
 
 
@@ -55,35 +62,58 @@ class Timing:
 
 
 def benchmark(launcher: Any, /, *args: Any, **kwargs: Any) -> Timing:
-    """Times `kernel[grid]` from a cold L2, and leaves the arguments as they are."""
+    """Times `kernel[grid]`, or a function that launches kernels, from a cold L2. It leaves the
+    arguments as they are."""
+    if callable(launcher) and not isinstance(launcher, Launcher | TileKernel):
+        return _of_function(launcher, args, kwargs)
     untuned = describe(launcher, args, kwargs)
     untuned.arguments.require_storage()
-    backend = backends.resolve(untuned.arguments.device, untuned.stream)
-    if not isinstance(backend, CudaBackend):
+    backend = _gpu_backend(untuned.arguments.device, untuned.stream)
+    launch = describe(launcher, args, kwargs, to_run=True)
+    backend.check_grid(launch.grid)
+    cubin, gpu = backend.cubin(launch, 0), gpus.at_hand(backend.device)
+    with Bench(launch.arguments.views, backend.device, launch.stream) as bench:
+        timer = bench.timer_of(cubin, launch, effects_of(launch.family.get(cubin.key)))
+        samples = _samples(lambda: bench.sample([timer])[0])
+    return Timing(gpu.name, samples, partial(_count, gpu, launch))
+
+
+def _of_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Timing:
+    run, values = partial(function, *args, **kwargs), {"args": args, "kwargs": kwargs}
+    require_storage([leaf for _, leaf in leaves("args", values, True) if isinstance(leaf, View)])
+    arrays = arrays_in(values)
+    launches = () if arrays else rehearsal.launches_of(run, arrays)
+    devices = [*(view.device for view in arrays), *(own.arguments.device for own in launches)]
+    backend = _gpu_backend(max(devices, default=HOST), None)
+    with Bench([], backend.device, None) as bench:
+        (repeater := Repeater(arrays, lambda launch: launch)).learn(run)  # which tunes
+        samples = _samples(partial(repeater.seconds, run, bench))
+    gpu = gpus.at_hand(backend.device)
+    return Timing(
+        gpu.name, samples, lambda: total(each_launch(partial(_count, gpu), run, arrays), gpu)
+    )
+
+
+def _gpu_backend(device: int, stream: Stream | None) -> CudaBackend:
+    if not isinstance(backend := backends.resolve(device, stream), CudaBackend):
         raise GpuError(
             "These arguments would run on the reference backend, whose time is no GPU's."
             ' Pass arrays on a GPU, or benchmark under tilekit.backend("cuda").'
         )
-    launch = describe(launcher, args, kwargs, to_run=True)
-    arguments = launch.arguments
-    backend.check_grid(launch.grid)
-    cubin = backend.cubin(launch, 0)
-    bytecode = launch.family.get(cubin.key).export()
-    read = convention.arrays_at(arguments, cubins.analyse(bytecode)[1].read)
-    with Bench(arguments.views, backend.device, launch.stream) as bench:
-        written = convention.outputs(arguments, cubin.written)
-        bench.protect([view.name for view in written], [view.name for view in read])
-        timers = [bench.timer(bench.pack(cubin, launch), bench)]
-        bench.sample(timers * 3)
-        samples: list[float] = []
-        deadline = time.perf_counter() + _SECONDS
-        while len(samples) < (_MOST_SAMPLES if time.perf_counter() < deadline else _FEWEST_SAMPLES):
-            samples += bench.sample(timers)
+    return backend
 
-    def count() -> Cost:
-        from ..inspection import counting
 
-        return counting.count(bytecode, launch.grid, arguments, launch.stream, gpu)
+def _samples(sample: Callable[[], float]) -> list[float]:
+    for _ in range(_DISCARDED_SAMPLES):
+        sample()
+    samples, deadline = list[float](), time.perf_counter() + _SECONDS
+    while len(samples) < (_MOST_SAMPLES if time.perf_counter() < deadline else _FEWEST_SAMPLES):
+        samples.append(sample())
+    return samples
 
-    gpu = gpus.at_hand(backend.device)
-    return Timing(gpu.name, samples, count)
+
+def _count(gpu: gpus.Gpu, launch: Launch) -> Cost:
+    from ..inspection import counting
+
+    bytecode = launch.specialization.export()
+    return counting.count(bytecode, launch.grid, launch.arguments, launch.stream, gpu)

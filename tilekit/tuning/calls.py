@@ -1,56 +1,75 @@
-"""One call of an autotuned kernel, before its configuration is chosen."""
+"""One call of something that is autotuned, before its configuration is chosen."""
 
-from functools import cached_property
+from abc import ABC, abstractmethod
 from itertools import compress
 from typing import Any
 
 from .. import driver, symbolic
-from ..arrays import Stream
+from ..arrays import Stream, View
 from ..backends.cuda import streams
-from ..core.arguments import Arguments, Scalar
-from ..core.backend import Grid, Launch
+from ..core.backend import Launch
 from ..errors import ArgumentError
-from ..launching import Passed, grid_for
-from .space import Space, Values, Variant
+from ..launching import Passed
+from .space import Space, TuningKey, Values, Variant
 
 _WIDEST_ALIGNMENT, _MOST_VERDICTS = 256, 256
 
 
-class TunedCall:
-    def __init__(self, space: Space, passed: Passed, grid: Any, stream: Stream | None) -> None:
-        self.space, self.grid, self.stream = space, grid, stream
+class TunedCall(ABC):
+    stream: Stream | None = None
+
+    def __init__(self, space: Space, passed: Passed) -> None:
+        self.space, self.passed = space, passed
         self.values = dict(zip(space.binder.names, passed, strict=True))
 
-    @cached_property
-    def arguments(self) -> Arguments:
-        """Those that the caller passed."""
-        return self.space.describe(self.values)
+    @property
+    @abstractmethod
+    def views(self) -> list[View]:
+        """Of the arrays that the caller passed."""
+
+    @property
+    @abstractmethod
+    def device(self) -> int: ...
+
+    @abstractmethod
+    def scalars(self) -> list[Any]:
+        """What a filter may depend on besides the arrays, and a trace has not pinned."""
+
+    @abstractmethod
+    def key_parts(self) -> list[str]:
+        """Every dtype, and for the parameters that decide the choice, what else decides speed."""
+
+    @abstractmethod
+    def launches(self, variant: Variant) -> list[Launch]:
+        """What the call would launch in that configuration."""
+
+    @abstractmethod
+    def has_nothing_to_do(self, variant: Variant) -> bool: ...
+
+    def tuning_key(self, variants: list[Variant]) -> TuningKey:
+        return self.space.tuning_key(self.values, self.key_parts(), variants)
 
     def suitable(self) -> list[Variant]:
         """The variants that the filter leaves."""
         if self.space.filter is None:
             return self.space.variants
-        facts = [(v.shape, v.strides, v.address % _WIDEST_ALIGNMENT) for v in self.arguments.views]
-        numbers = [value.value for value in self.arguments.values if isinstance(value, Scalar)]
-        verdicts = symbolic.concrete(_verdicts(self.space, self.values, (*facts, *numbers), {}))
-        if not any(verdicts):
+        facts = [(v.shape, v.strides, v.address % _WIDEST_ALIGNMENT) for v in self.views]
+        verdicts = _verdicts(self.space, self.values, (*facts, *self.scalars()), {})
+        if not any(verdicts := symbolic.concrete(verdicts)):
             raise ArgumentError(
                 f"`filter` rejects every configuration of {self.space.binder.kernel} for these"
                 " arguments. Add one that suits them."
             )
         return list(compress(self.space.variants, verdicts))
 
-    def grid_with(self, variant: Variant) -> Grid:
-        return grid_for(self.grid, self.values | variant.values)
-
-    def launch_with(self, variant: Variant) -> Launch:
-        values, kernel = self.values | variant.values, variant.kernel
-        passed = tuple([values[name] for name in kernel.binder.names])
-        return kernel.describe(self.grid_with(variant), self.stream, passed)
+    def require_accepted(self, variant: Variant) -> None:
+        """A trace asks the filter about its one configuration at every call."""
+        if symbolic.is_recording() and not self.space.accepts(variant, self.values):
+            raise symbolic.UntraceableError("The filter has changed its mind.")
 
     def is_captured(self, device: int) -> bool:
         with driver.on_device(device):
-            return driver.is_capturing(streams.choose(self.stream, self.arguments.views, device))
+            return driver.is_capturing(streams.choose(self.stream, self.views, device))
 
 
 @symbolic.opaque

@@ -2,13 +2,18 @@
 
 import math
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import cuda.tile as ct
+import numpy as np
 
-from ..arrays import Stream, View
+from ..arrays import HOST, Stream, View, require
+from ..backends.cuda import memory, staging
+from ..compiler import tileiras
 from ..core import modes
-from ..kernel import tile_kernel
+from ..core.specialization import Specialization
+from ..kernel import kernel_of, tile_kernel
 from .tolerance import FILL_WIDTH, FILLS, OTHER_CONFIG, OUTLIER, Tolerance, allowed_gap
 
 BLOCKS, _ROWS, _NEIGHBOURS = 512, 16, 128
@@ -92,27 +97,53 @@ def _in_memory_order(view: View) -> View:
             shape.append(outer * extent)
             strides.append(stride)
     layout: dict[str, Any] = {"shape": tuple(shape or [1]), "strides": tuple(strides or [1])}
-    dtype = "uint8" if view.dtype == "bool_" else view.dtype
-    return replace(view, **layout, dtype=dtype, owner=(view.owner,))
+    return replace(view, **layout, owner=(view.owner,))
 
 
 def call(
     ours: View, theirs: View, counts: Any, tolerance: Tolerance
 ) -> tuple[int, tuple[Any, ...]]:
-    """The grid and the arguments that compare two arrays of one layout."""
-    ours, theirs = _in_memory_order(ours), _in_memory_order(theirs)
+    """The grid and the arguments that compare two arrays of one shape."""
+    if ours.strides == theirs.strides:
+        ours, theirs = _in_memory_order(ours), _in_memory_order(theirs)
+    if ours.dtype == "bool_":
+        ours, theirs = (replace(v, dtype="uint8", owner=(v.owner,)) for v in (ours, theirs))
     tiles = -(-math.prod(ours.shape) // (_ROWS * _NEIGHBOURS))
     bounds = tuple(tolerance.bounds(ours.dtype, OTHER_CONFIG))
     return min(tiles, BLOCKS), (ours, theirs, counts, tiles, bounds, "float" in ours.dtype)
 
 
-def compare(
-    ours: View, theirs: View, counts: Any, tolerance: Tolerance, stream: Stream | None = None
+def differences(
+    ours: View, theirs: View, tolerance: Tolerance, stream: Stream | None = None
 ) -> int:
-    """Returns how many of `counts` it filled, each with a number of elements that differ."""
-    blocks, args = call(ours, theirs, counts, tolerance)
-    with modes.changed(is_unwatched=True):
-        launcher = count_differences[(blocks,), stream]
-        launcher.warmup(*args)  # which `frozen` allows
-        launcher(*args)
-    return blocks
+    """The number of elements that differ. With no compiler, the interpreter counts them."""
+    counts = require("counts", np.zeros(BLOCKS, np.int32))
+    if not ours.span:
+        return 0
+    if ours.device >= 0 and tileiras.is_installed():
+        blocks, args = call(ours, theirs, own := memory.copy_of(counts, ours.device), tolerance)
+        with modes.dry_run(None), modes.changed(is_unwatched=True, backend="cuda"):
+            launcher = count_differences[(blocks,), stream]
+            launcher.warmup(*args)  # which `frozen` allows
+            launcher(*args)
+        return int(staging.download([own], stream)[own].on_host().sum())
+    a, b = (v if v.device == HOST else staging.download([v], stream)[v] for v in (ours, theirs))
+    if a.on_host().tobytes() != b.on_host().tobytes():
+        _interpret(*call(a, b, counts, tolerance))
+    return int(counts.on_host().sum())
+
+
+def _interpret(blocks: int, args: tuple[Any, ...]) -> None:
+    from ..backends import reference
+
+    launch = kernel_of(count_differences).describe(blocks, None, args)
+    run = reference.Run(launch.arguments.key.kernel, launch.grid, quiet=True)
+    reference.interpret(_program(launch.specialization), run, launch.arguments, [])
+
+
+@cache
+def _program(specialization: Specialization) -> Any:
+    """It is no compile of the user's, so it is not counted."""
+    from ..backends.reference import ReferenceBackend
+
+    return ReferenceBackend(None).compile(specialization)

@@ -10,7 +10,7 @@ from ..errors import ArgumentError
 
 
 class Config(Mapping[str, Any]):
-    """Values for some of a kernel's parameters, and compile options, by name."""
+    """Values for some parameters, and a kernel's compile options, by name."""
 
     def __init__(self, /, **values: Any) -> None:
         self._values = {n: v.item() if isinstance(v, np.generic) else v for n, v in values.items()}
@@ -43,3 +43,10 @@ class Config(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"Config({', '.join(f'{name}={value!r}' for name, value in self.items())})"
+
+
+def checked_configs(configs: Any) -> list[Config]:
+    listed = list(configs) if isinstance(configs, Iterable) else []
+    if not listed or not all(isinstance(config, Mapping) for config in listed):
+        raise ArgumentError(f"`configs` is {configs!r}. Pass a list of one or more tilekit.Config.")
+    return [Config(**config) for config in listed]

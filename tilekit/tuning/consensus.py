@@ -1,11 +1,10 @@
 """Finds the configurations whose results differ from those of the majority."""
 
-import numpy as np
+from itertools import zip_longest
 
-from ..arrays import Stream, View, require
-from ..backends.cuda import staging
+from ..arrays import Stream, View, place_name
+from ..backends.cuda import memory
 from . import comparison
-from .bench import Bench
 from .tolerance import Tolerance
 from .trials import Candidate
 
@@ -16,20 +15,17 @@ _MOST_GROUPS = 4
 class Consensus:
     """Sorts configurations into groups by their results. The largest group is taken to be right."""
 
-    def __init__(self, bench: Bench, outputs: list[View], tolerance: Tolerance) -> None:
-        self.bench, self.outputs, self.tolerance = bench, outputs, tolerance
+    def __init__(self, tolerance: Tolerance, stream: Stream) -> None:
+        self._tolerance, self._stream = tolerance, stream
         self.groups: list[list[Candidate]] = []
-        self._results: list[dict[View, View]] = []
-        self._counts = np.zeros(comparison.BLOCKS, np.int32)
-        host = require("counts", self._counts)
-        self._device_counts = bench.copies([host])[host]
+        self._results: list[list[View]] = []
         self._differences: dict[tuple[int, int], str] = {}
 
-    def add(self, candidate: Candidate) -> None:
-        """The candidate has just run, so the outputs hold its results."""
+    def add(self, candidate: Candidate, outputs: list[View]) -> None:
+        """No work on the outputs may be pending."""
         differences = []
         for group, results in zip(self.groups, self._results, strict=False):
-            if (difference := self._difference(results)) is None:
+            if (difference := self._difference(results, outputs)) is None:
                 group.append(candidate)
                 return
             differences.append(difference)
@@ -37,7 +33,7 @@ class Consensus:
             self._differences[other, len(self.groups)] = difference
         self.groups.append([candidate])
         if len(self._results) < _MOST_GROUPS:
-            self._results.append(self.bench.copies(self.outputs))
+            self._results.append([memory.copy_of(view) for view in outputs])
 
     def majority(self) -> list[Candidate]:
         """In a tie, the group of the earliest configuration, which the CPU runs too."""
@@ -54,11 +50,20 @@ class Consensus:
                 )
         return self.groups[right]
 
-    def _difference(self, results: dict[View, View]) -> str | None:
-        counts, stream = self._device_counts, Stream(self.bench.stream)
-        for view in self.outputs:
-            blocks = comparison.compare(results[view], view, counts, self.tolerance, stream)
-            staging.copier(stream.handle)(self._counts.ctypes.data, counts.address, counts.span)
-            if different := int(self._counts[:blocks].sum()):
-                return f"in {different} element(s) of `{view.name}`"
+    def _difference(self, results: list[View], outputs: list[View]) -> str | None:
+        if unlike := unlike_arrays(results, outputs):
+            return f"in {unlike}"
+        for ours, theirs in zip(results, outputs, strict=True):
+            if count := comparison.differences(ours, theirs, self._tolerance, self._stream):
+                return f"in {count} element(s) of `{ours.name}`"
         return None
+
+
+def unlike_arrays(ours: list[View], theirs: list[View]) -> str | None:
+    """Says how two runs' results differ, if they cannot even be compared."""
+    a, b = (
+        [f"`{v.name}` as {v.dtype}{list(v.shape)} on {place_name(v.device)}" for v in views]
+        for views in (ours, theirs)
+    )
+    pairs = zip_longest(b, a, fillvalue="nothing")
+    return next((f"giving {one} for {other}" for one, other in pairs if one != other), None)

@@ -1,34 +1,30 @@
 """Finds the fastest configuration on a GPU: compile, drop, compare, time."""
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from functools import partial
 
 from .. import driver
-from ..arrays import ArraySpec, View, require
+from ..arrays import ArraySpec, Stream, View, require
+from ..backends.cuda import cubins
 from ..backends.cuda.backend import CudaBackend
-from ..backends.cuda.cubins import Cubin, analyse
-from ..compiler import resources, tileiras
-from ..compiler.remarks import Remark
-from ..core import convention
-from ..core.keys import CacheKey
+from ..core import convention, modes
 from ..core.specialization import Specialization
-from ..errors import ArgumentError, GpuError
-from ..inspection.advice import faults, overflows_registers
-from ..inspection.report import compile_aside
+from ..errors import ArgumentError
 from ..kernel import kernel_of
-from ..support import caller, parallel
+from ..support import caller
 from ..support.progress import Progress
+from ..warmup.screening import Build, no_configuration_works, screen
 from . import comparison
+from .arenas import Arena, FunctionArena, KernelArena
 from .bench import Bench
 from .calls import TunedCall
 from .consensus import Consensus
+from .function_calls import FunctionCall
 from .space import TuningKey, Variant
 from .tolerance import Tolerance
-from .trials import Candidate, Trial, TuningReport, no_configuration_works
+from .trials import Candidate, Trial, TuningReport
 
-_COMPILE_SECONDS = 60.0
 _FEWEST_COMPARED = 3
 _ROUNDS = ((1, 1.5), (2, 1.2), (5, 1.08), (10, 1.03), (20, 1.0))
 """Samples, and how far behind the leader a configuration may then be and still be timed."""
@@ -41,31 +37,30 @@ class Search:
         call: TunedCall,
         backend: CudaBackend,
         tolerance: Tolerance,
-        compiled: dict[tuple[CacheKey, str], Cubin],
+        builds: dict[tuple[Specialization, str], Build],
     ) -> None:
-        """`compiled` holds unloaded code from earlier searches, and receives this one's."""
-        self.call, self.family, self.backend = call, call.space.family, backend
-        self.tolerance, self.compiled = tolerance, compiled
+        """`builds` holds those of earlier searches, and receives this one's."""
+        self.call, self.backend, self.tolerance, self._builds = call, backend, tolerance, builds
+        self._name = call.space.binder.kernel
 
     def run(
         self, tuning_key: TuningKey, variants: Sequence[Variant]
     ) -> tuple[Variant, TuningReport]:
-        started, name = time.perf_counter(), self.family.parameters.kernel
+        started = time.perf_counter()
         everyone = [Candidate(variant, Trial(variant.config)) for variant in variants]
-        self._compile(everyone)
-        compiled = [candidate for candidate in everyone if candidate.trial.outcome == "timed"]
-        try:
-            winner = self._choose(compiled) if compiled else None
-        finally:
-            for candidate in compiled:
-                candidate.cubin.unload()
+        with modes.dry_run(None):  # it may be a part of a function that is being tried out
+            self._compile(everyone)
+            winner = self._choose([own for own in everyone if own.trial.outcome == "timed"])
         if winner is None:
-            raise no_configuration_works(name, everyone[0].variant, everyone[0].error)
-        winner.launch.specialization.install(self.backend.target, _fresh(winner.cubin))
+            raise no_configuration_works(self._name, variants[0].config, everyone[0].error)
+        for specialization, build in winner.builds.items():
+            if self.backend.target.can_compile:  # or else the code is loaded already
+                specialization.install(self.backend.target, build.code.unloaded())
+            specialization.family.optional.discard(specialization.key)
         if wrong := [c.trial for c in everyone if c.trial.outcome == "disagrees"]:
             caller.warn(
-                f"{len(wrong)} configuration(s) of {name} give other results than the rest, and"
-                f" were not chosen. {wrong[0].config} {wrong[0].reason}. Check the kernel with"
+                f"{len(wrong)} configuration(s) of {self._name} give other results than the rest,"
+                f" and were not chosen. {wrong[0].config} {wrong[0].reason}. Check it with"
                 " tilekit.testing.assert_configs_agree, or pass autotune `ignore` or `rtol`."
             )
         trials = sorted(
@@ -73,95 +68,73 @@ class Search:
         )
         gpu, seconds = driver.device(self.backend.device).name, time.perf_counter() - started
         return winner.variant, TuningReport(
-            name, tuning_key.key, gpu, winner.variant.config, trials, seconds
+            self._name, tuning_key.key, gpu, winner.variant.config, trials, seconds
         )
 
+    def _build_of(self, specialization: Specialization) -> Build:
+        place = specialization, self.backend.architecture
+        return self._builds.setdefault(place, Build(specialization, self.backend))
+
     def _compile(self, candidates: list[Candidate]) -> None:
-        architecture = self.backend.architecture
-
-        def prepare(candidate: Candidate, is_last_resort: bool) -> None:
-            tileiras.default_timeout.set(_COMPILE_SECONDS)
-            arguments, key = candidate.launch.arguments, candidate.launch.arguments.key
-            if (cubin := self.compiled.get((key, architecture))) is None:
-                bytecode = Specialization(self.family, key).export(architecture=architecture)
-                # Such code spills, and takes many times as long to compile as the rest.
-                if not is_last_resort and overflows_registers(
-                    analyse(bytecode)[0], key, architecture
-                ):
-                    candidate.reject("dropped", "a tile is larger than the registers")
-                    return
-                cubin = compile_aside(self.family, key, architecture, bytecode)
-            assert cubin.bytecode and cubin.remarks is not None
-            self.compiled[key, architecture], candidate.cubin = cubin, _fresh(cubin)
-            remarks = [Remark(*fields) for fields in cubin.remarks]
-            candidate.faults = faults(resources.read(cubin.image), remarks)
-            read = convention.arrays_at(arguments, analyse(cubin.bytecode())[1].read)
-            candidate.read, candidate.trial.outcome, candidate.trial.reason = (
-                {v.name for v in read},
-                "timed",
-                "",
-            )
-            for view in convention.arrays_at(arguments, cubin.written):
-                if view.span and view.dtype not in compared:  # ready by the time it is needed
-                    compared.add(view.dtype)
-                    _compile_comparison(view, self.tolerance, self.backend)
-
-        def attempt_all(outcome: str) -> None:
-            step = partial(prepare, is_last_resort=outcome == "dropped")
-            jobs = [
-                partial(_attempt, step, c, Exception)
-                for c in candidates
-                if c.trial.outcome == outcome
-            ]
-            parallel.run(jobs, f"compiling {self.family.parameters.kernel}", "configurations")
-
         def describe(candidate: Candidate) -> None:
-            candidate.launch = self.call.launch_with(candidate.variant)
-            self.backend.check_grid(candidate.launch.grid)
+            candidate.launches = self.call.launches(candidate.variant)
+            for launch in candidate.launches:
+                self.backend.check_grid(launch.grid)
+                candidate.builds[launch.specialization] = self._build_of(launch.specialization)
 
+        for place in [place for place, build in self._builds.items() if build.error]:
+            del self._builds[place]  # its cause may have passed
         # Arrays are described in the caller's thread, which has their context and current stream.
         for candidate in candidates:
             _attempt(describe, candidate, ArgumentError)
-        compared: set[str] = set()
-        attempt_all("timed")
-        if not any(c.trial.outcome == "timed" and not c.faults for c in candidates):
-            attempt_all("dropped")
+        screen([candidates], f"compiling {self._name}", beside=self._comparisons(candidates))
+        for candidate in candidates:
+            if candidate.error:
+                candidate.reject("failed", str(candidate.error))
+            elif not candidate.is_compiled:
+                candidate.reject("dropped", "a tile is larger than the registers")
+
+    def _comparisons(self, candidates: list[Candidate]) -> list[Callable[[], None]]:
+        """A job that has the comparison's kernel ready by the time that it is needed."""
+        launches = next((own.launches for own in candidates if own.launches), [])
+
+        def compile() -> None:
+            with contextlib.suppress(Exception):  # the configuration's own compile reports it
+                written = cubins.written_by(launches[-1].specialization.export())
+                for view in convention.arrays_at(launches[-1].arguments, written):
+                    _compile_comparison(view, self.tolerance, self.backend)
+
+        return [compile] if launches and self.backend.target.can_compile else []
 
     def _choose(self, candidates: list[Candidate]) -> Candidate | None:
-        written = {
-            v.name
-            for c in candidates
-            for v in convention.outputs(c.launch.arguments, c.cubin.written)
-        }
-        with Bench(
-            candidates[0].launch.arguments.views, self.backend.device, self.call.stream
-        ) as bench:
-            outputs = bench.protect(written, {name for c in candidates for name in c.read})
-            consensus = Consensus(
-                bench, [v for v in outputs if self.tolerance.covers(v)], self.tolerance
-            )
-            launches = {}
+        if not candidates:
+            return None
+        call, backend = self.call, self.backend
+        views = [] if isinstance(call, FunctionCall) else candidates[0].launches[0].arguments.views
+        with Bench(views, backend.device, call.stream) as bench:
+            arena: Arena = KernelArena(bench, backend, self.tolerance)
+            if isinstance(call, FunctionCall):
+                arena = FunctionArena(bench, backend, self.tolerance, call, self._build_of)
+            consensus = Consensus(self.tolerance, Stream(bench.stream))
 
-            def run_once(candidate: Candidate) -> None:
-                launches[candidate] = bench.pack(candidate.cubin, candidate.launch)
-                bench.run(launches[candidate])
+            def compare(candidate: Candidate) -> None:
+                consensus.add(candidate, arena.results(candidate))
 
-            # One that spills runs only if there are too few others to check each other.
-            for candidate in sorted(candidates, key=lambda candidate: len(candidate.faults)):
-                compared = sum(map(len, consensus.groups))
-                if compared >= _FEWEST_COMPARED and _is_worse(candidate, consensus.majority()):
+            admitted = [own for own in candidates if _attempt(arena.admit, own, arena.failures)]
+            # One that spills is compared only if there are too few others to check each other.
+            for candidate in sorted(admitted, key=lambda candidate: len(candidate.faults)):
+                are_enough = sum(map(len, consensus.groups)) >= _FEWEST_COMPARED
+                if are_enough and candidate.is_worse_than_any(consensus.majority()):
                     candidate.reject("dropped", ", ".join(sorted(candidate.faults)))
-                elif _attempt(run_once, candidate, GpuError):
-                    consensus.add(candidate)
+                else:
+                    _attempt(compare, candidate, arena.failures)
             if not consensus.groups:
                 return None
             agreed = consensus.reject_minority()
             for candidate in agreed:
-                if _is_worse(candidate, agreed):
+                if candidate.is_worse_than_any(agreed):
                     candidate.reject("dropped", ", ".join(sorted(candidate.faults)))
-            return _find_fastest(
-                bench, {c: launches[c] for c in agreed if c.trial.outcome == "timed"}
-            )
+            return _find_fastest(arena, [own for own in agreed if own.trial.outcome == "timed"])
 
 
 def _compile_comparison(view: View, tolerance: Tolerance, backend: CudaBackend) -> None:
@@ -171,40 +144,27 @@ def _compile_comparison(view: View, tolerance: Tolerance, backend: CudaBackend) 
     launch.specialization.build(backend.target, backend.compile)
 
 
-def _fresh(cubin: Cubin) -> Cubin:
-    """The same code with handles of its own, so that unloading it touches no other user."""
-    return Cubin(cubin.key, cubin.image, cubin.written, cubin.bytecode_version)
-
-
-def _is_worse(candidate: Candidate, others: list[Candidate]) -> bool:
-    return any(other.faults < candidate.faults for other in others)
-
-
 def _attempt(
     step: Callable[[Candidate], None], candidate: Candidate, errors: type[Exception]
 ) -> bool:
     try:
         step(candidate)
     except errors as error:
-        candidate.error = error
+        candidate.refusal = error
         candidate.reject("failed", str(error))
-    return candidate.error is None
+    return candidate.refusal is None
 
 
-def _find_fastest(bench: Bench, launches: dict[Candidate, Callable[[], None]]) -> Candidate:
+def _find_fastest(arena: Arena, field: list[Candidate]) -> Candidate:
     def median(candidate: Candidate) -> float:
         return candidate.trial.seconds or 0.0
 
-    with ExitStack() as graphs, Progress("timing", len(_ROUNDS), "rounds") as progress:
-        timers = {candidate: bench.timer(launch, graphs) for candidate, launch in launches.items()}
-        field = list(timers)
-        bench.sample(list(timers.values()))  # a graph's first launch uploads it
+    with Progress("timing", len(_ROUNDS), "rounds") as progress:
+        arena.sample(field)  # a graph's first launch uploads it
         for samples, margin in _ROUNDS:
             deadline = time.perf_counter() + _ROUND_SECONDS
             for _ in range(samples):
-                for candidate, seconds in zip(
-                    field, bench.sample([timers[c] for c in field]), strict=True
-                ):
+                for candidate, seconds in zip(field, arena.sample(field), strict=True):
                     candidate.trial.samples.append(seconds)
                 if time.perf_counter() > deadline:
                     break

@@ -1,23 +1,19 @@
-"""A kernel with its configurations: which of them suit a call, and which calls share a choice."""
+"""What is tuned, with its configurations: which suit a call, and which calls share a choice."""
 
 import dataclasses
 import hashlib
 import inspect
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from enum import Enum
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from .. import symbolic
-from ..arrays import View
-from ..compiler import frontend
 from ..core import identity
-from ..core.arguments import Arguments, Scalar
-from ..core.keys import ArrayKey, ConstantKey, details
-from ..core.parameters import Binder, Parameters
+from ..core.keys import Options
+from ..core.parameters import Binder
 from ..errors import ArgumentError
-from ..launching import Kernel
 from .configs import Config
 
 Values = dict[str, Any]
@@ -25,21 +21,12 @@ Key = Collection[str] | Callable[[Values], Any] | None
 
 
 class Variant:
-    """One configuration, with the kernel that has its compile options."""
+    """One configuration."""
 
-    def __init__(self, base: Kernel, config: Config, tuned: Collection[str]) -> None:
-        parameters = base.family.parameters
-        defaults = {p.name: p.default for p in parameters.binder.passed if p.default is not p.empty}
-        options = {name: value for name, value in config.items() if name not in parameters.names}
-        if missing := [name for name in tuned if name not in config and name not in defaults]:
-            raise ArgumentError(
-                f"{config} leaves out {missing}, which others set. Give it a value."
-            )
-        self.config = config
-        self.kernel = Kernel(base.family, base.options_with(**options))
-        self.values = dict(config) | {name: config.get(name, defaults.get(name)) for name in tuned}
-        set_here = sorted((name, self.values[name]) for name in tuned)
-        settings = (*set_here, *self.kernel.options)
+    def __init__(self, config: Config, tuned: Values, options: Options) -> None:
+        self.config, self.options = config, options
+        self.values = dict(config) | tuned
+        settings = (*sorted(tuned.items(), key=lambda pair: pair[0]), *options)
         self.label = ", ".join(f"{name}={value!r}" for name, value in settings)
         """Names it in stored choices, so it is the same in every process."""
         self.spelled_out = ", ".join(f"{name}={_spelled_out(value)}" for name, value in settings)
@@ -67,73 +54,73 @@ class TuningKey(NamedTuple):
 
 
 class Space:
+    """`tuned` names the parameters that the configurations set."""
+
     def __init__(
         self,
-        kernel: Kernel,
+        function: Callable[..., Any],
+        parameters: list[inspect.Parameter],
+        tuned: list[str],
         configs: Sequence[Config],
         key: Key,
         filter: Callable[[Values], Any] | None,
     ) -> None:
-        self.family, self.key, self.filter = kernel.family, key, filter
-        parameters = self.family.parameters
-        named = {name for config in configs for name in config}
-        if unknown := named - {*parameters.binder.names, *frontend.OPTIONS}:
-            raise ArgumentError(
-                f"`configs` set {sorted(unknown)}, which {parameters.kernel} does not have. Choose"
-                f" from {[*parameters.binder.names, *frontend.OPTIONS]}."
-            )
-        self.tuned = [name for name in parameters.binder.names if name in named]
-        self.binder = Binder(
-            parameters.kernel,
-            [p for p in parameters.binder.passed if p.name not in named],
-            self.tuned,
-        )
+        self.function, self.tuned, self.key, self.filter = function, tuned, key, filter
+        passed = [parameter for parameter in parameters if parameter.name not in tuned]
+        self.binder = Binder(function.__name__, passed, tuned)
         if key is not None and not callable(key) and (unknown := set(key) - set(self.binder.names)):
             raise ArgumentError(
                 f"`key` names {sorted(unknown)}. Choose from {list(self.binder.names)}."
             )
-        variants = (Variant(kernel, config, self.tuned) for config in configs)
+        defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        variants = (self._variant(config, defaults) for config in configs)
         self.variants = list({variant.spelled_out: variant for variant in variants}.values())
         labels = Counter(variant.label for variant in self.variants)
         for variant in self.variants:
             variant.label = variant.label if labels[variant.label] == 1 else variant.spelled_out
         self._digests: dict[tuple[Variant, ...], str] = {}
 
+    def _variant(self, config: Config, defaults: Values) -> Variant:
+        if missing := [name for name in self.tuned if name not in config and name not in defaults]:
+            raise ArgumentError(
+                f"{config} leaves out {missing}, which others set. Give it a value."
+            )
+        tuned = {name: config.get(name, defaults.get(name)) for name in self.tuned}
+        return Variant(config, tuned, self._options(config))
+
+    def _options(self, config: Config) -> Options:
+        return ()
+
     def accepts(self, variant: Variant, values: Values) -> bool:
         return self.filter is None or bool(symbolic.call(self.filter, values | variant.values))
+
+    def decides(self, name: str) -> bool:
+        """Whether the sizes of an argument, or of a part of one, are in the tuning key."""
+        parameter = name.partition("[")[0].partition(".")[0]
+        return self.key is None or (not callable(self.key) and parameter in self.key)
 
     @symbolic.opaque
     def _own_key(self, values: Values) -> str:
         assert callable(self.key)
         return repr(self.key(values))
 
-    def describe(self, values: Values) -> Arguments:
-        """The caller's arguments alone."""
-        return Arguments(self._untuned, (), (0, 0, 0), tuple(values.values()))
-
-    def tuning_key(
-        self, values: Values, arguments: Arguments, variants: list[Variant]
-    ) -> TuningKey:
+    def tuning_key(self, values: Values, parts: list[str], variants: list[Variant]) -> TuningKey:
         if (among := tuple(variants)) not in self._digests:
             labels = "\n".join(sorted(variant.label for variant in variants))
             self._digests[among] = hashlib.sha256(labels.encode()).hexdigest()[:12]
-        key = _key(arguments, () if callable(self.key) else self.key)
-        key += f"; {self._own_key(values)}" if callable(self.key) else ""
+        key = ", ".join(parts) + (f"; {self._own_key(values)}" if callable(self.key) else "")
         return TuningKey(self.name, key, self._digests[among])
 
     @cached_property
     def name(self) -> str:
-        function = self.family.function
+        function = self.function
         closure = f" {identity.closure_digest(function)}" if function.__closure__ else ""
         return identity.name_of(function) + closure
 
     @cached_property
     def source(self) -> str:
-        return inspect.getsource(self.family.function)
-
-    @cached_property
-    def _untuned(self) -> Parameters:
-        return self.family.parameters.only(self.binder.names)
+        """A cached choice is dropped when this changes."""
+        return inspect.getsource(self.function)
 
 
 def bucket(size: int) -> int:
@@ -143,35 +130,7 @@ def bucket(size: int) -> int:
     return 1 << int((size - 1).bit_length())
 
 
-def _key(arguments: Arguments, chosen: Collection[str] | None) -> str:
-    """Every dtype, and for the chosen parameters (by default all) what else decides speed."""
-    parts, values = [], iter(arguments.values)
-    for name, leaf in details(arguments.key).leaves:
-        counts = chosen is None or name.partition("[")[0].partition(".")[0] in chosen
-        if isinstance(leaf, ConstantKey):
-            parts += [f"{name}={leaf.value!r}"] * counts
-        elif isinstance(value := next(values), Scalar):
-            if counts and leaf.dtype != "float32":
-                parts.append(f"{name}={bucket(cast(int, value.value))}")
-        else:
-            assert isinstance(leaf, ArrayKey)
-            views = [value] if isinstance(value, View) else value.views
-            parts.append(f"{name}={leaf.dtype}{_layout(leaf, views) if counts else ''}")
-    return ", ".join(parts)
-
-
-def _layout(leaf: ArrayKey, views: list[View]) -> str:
-    shape = [
-        bucket(symbolic.call(max, axis) if leaf.is_list else axis[0])
-        for axis in zip(*(view.shape for view in views), strict=True)
-    ]
-    strides = zip(leaf.strides, leaf.stride_divisors, strict=True)
-    is_aligned = leaf.address_divisor > 1 and all(
-        known or divisor > 1 for known, divisor in strides
-    )
-    notes = {
-        f" x{bucket(len(views))}": leaf.is_list,
-        " strided": bool(shape) and leaf.strides[-1] != 1,
-        " unaligned": not is_aligned,
-    }
-    return f"{shape}{''.join(note for note, holds in notes.items() if holds)}"
+def layout(shape: Iterable[int], is_strided: bool, is_aligned: bool, count: int = 0) -> str:
+    """The part of a tuning key for an array, or for a list of `count` arrays."""
+    notes = {f" x{bucket(count)}": count, " strided": is_strided, " unaligned": not is_aligned}
+    return f"{[*map(bucket, shape)]}{''.join(note for note, holds in notes.items() if holds)}"

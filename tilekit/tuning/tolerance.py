@@ -46,7 +46,8 @@ class Tolerance(NamedTuple):
         return self
 
     def covers(self, view: View) -> bool:
-        return view.name.partition("[")[0].partition(".")[0] not in self.ignored
+        name = view.name
+        return not any(name == n or name.startswith((f"{n}[", f"{n}.")) for n in self.ignored)
 
     def bounds(self, dtype: str, defaults: dict[str, float]) -> Bounds:
         default = defaults.get(dtype, _FP8) if "float" in dtype else 0.0

@@ -3,9 +3,8 @@
 import statistics
 from dataclasses import dataclass, field
 
-from ..backends.cuda.cubins import Cubin
 from ..core.backend import Launch
-from ..errors import ArgumentError, TilekitError
+from ..warmup.screening import Entrant
 from .configs import Config
 from .space import Variant
 
@@ -44,22 +43,10 @@ class TuningReport:
 
 
 @dataclass(eq=False)
-class Candidate:
+class Candidate(Entrant):
     variant: Variant
     trial: Trial
-    launch: Launch = field(init=False)
-    cubin: Cubin = field(init=False)
-    faults: frozenset[str] = frozenset()
-    read: set[str] = field(default_factory=set)
-    error: Exception | None = None
+    launches: list[Launch] = field(default_factory=list)
 
     def reject(self, outcome: str, reason: str) -> None:
         self.trial.outcome, self.trial.reason = outcome, reason
-
-
-def no_configuration_works(kernel: str, first: Variant, error: Exception | None) -> Exception:
-    if isinstance(error, ArgumentError):
-        return error
-    failure = TilekitError(f"No configuration of {kernel} works. {first.config} gave: {error}")
-    failure.__cause__ = error
-    return failure

@@ -1,64 +1,41 @@
-"""Decides which configuration each call of an autotuned kernel gets, and when to search."""
+"""Decides which configuration each call gets, and when to search."""
 
 import contextlib
-from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 from .. import backends, symbolic
-from ..arrays import NOWHERE, Stream
+from ..arrays import NOWHERE
 from ..backends.cuda.backend import CudaBackend
-from ..backends.cuda.cubins import Cubin
-from ..compiler import tileiras
 from ..core import freezing
-from ..core.backend import Backend, Launch
-from ..core.keys import CacheKey
-from ..core.specialization import Family, installed
-from ..errors import CompilerError, GpuError, RecompileError
-from ..launching import Launchable, Passed
+from ..core.arguments import require_storage
+from ..core.backend import Backend, Backends
+from ..core.specialization import installed
+from ..errors import GpuError, RecompileError
 from . import choices
 from .calls import TunedCall
 from .choices import Choice
-from .fallbacks import Fallbacks
+from .fallbacks import Fallbacks, is_warm
 from .space import Space, TuningKey, Variant
 from .tolerance import Tolerance
 from .trials import TuningReport
 
-_MOST_KEPT_CUBINS = 512
-overrides: list[Callable[["Tuner", TunedCall], Launch]] = []
+_MOST_KEPT_BUILDS = 512
+overrides: list[Any] = []
 """The last decides in place of every tuner, in every thread, while a test tries configurations."""
 
 
-class Tuner(Launchable):
+class Tuner:
     def __init__(self, space: Space, tolerance: Tolerance) -> None:
-        super().__init__(space.family, space.binder)
-        self.space, self.tolerance = space, tolerance
+        self.space, self.tolerance, self.fallbacks = space, tolerance, Fallbacks()
         self._settled: dict[tuple[TuningKey, int], Variant] = {}
         """By tuning key and device: the choices that no later search will replace."""
         self._generation = choices.generation[0]
-        self._fallbacks = Fallbacks(space.family)
-        self._compiled: dict[tuple[CacheKey, str], Cubin] = {}
-
-    def describe(
-        self, grid: Any, stream: Stream | None, passed: Passed, to_run: bool = False
-    ) -> Launch:
-        call = TunedCall(self.space, passed, grid, stream)
-        if overrides:
-            return overrides[-1](self, call)
-        variant = self.choose(call, may_tune=to_run)
-        if symbolic.is_recording() and not self.space.accepts(variant, call.values):
-            raise symbolic.UntraceableError("The filter has changed its mind.")
-        return call.launch_with(variant)
-
-    @cached_property
-    def trials(self) -> Family:
-        """For tests of every configuration. Only winners belong in a manifest."""
-        return Family(self.family.function, self.family.parameters, listed=False)
+        self._builds: dict[Any, Any] = {}
 
     def tune(self, call: TunedCall) -> TuningReport:
-        call.arguments.require_storage()
+        require_storage(call.views)
         variants = call.suitable()
-        if not (gpu := _at_hand(backends.resolve(call.arguments.device, call.stream))):
+        if not (gpu := at_hand(backends.resolve(call.device, call.stream))):
             raise GpuError(
                 "Tuning needs the GPU that the kernel will run on. Pass arrays on it, or tune under"
                 ' tilekit.backend("cuda").'
@@ -67,36 +44,22 @@ class Tuner(Launchable):
             raise RecompileError(
                 "Nothing is tuned while frozen, or under graph capture. Tune first."
             )
-        key = self.space.tuning_key(call.values, call.arguments, variants)
-        return self._search(call, key, variants, gpu)[1]
+        return self._search(call, call.tuning_key(variants), variants, gpu)[1]
 
-    def choose(self, call: TunedCall, may_tune: bool) -> Variant:
-        backend = backends.resolve_for_warmup(call.arguments.device, call.stream)[-1]
-        suitable = variants = call.suitable()
-        gpu = _at_hand(backend)
-
-        def may_compile() -> bool:
-            return may_tune and not (freezing.blocks or (gpu and call.is_captured(gpu.device)))
-
-        while variants:
-            key = self.space.tuning_key(call.values, call.arguments, variants)
-            if gpu:
-                variant = self._choose_on_gpu(call, key, variants, gpu, may_tune)
-            else:
-                variant = self._choose_without_gpu(call, key, variants, backend)
-            if len(suitable) == 1 or self._fallbacks.suits(variant, call, backend, may_compile):
-                return variant
-            # It was chosen for another call with this tuning key. Go on as if it were filtered out.
-            variants = [other for other in variants if other is not variant]
-        return self._fallbacks.first_valid(suitable, call, backend)
-
-    def _choose_without_gpu(
-        self, call: TunedCall, key: TuningKey, variants: list[Variant], backend: Backend
-    ) -> Variant:
-        stored = [variant for _, variant in self._stored(key, variants, backend)]
+    def choose(self, call: TunedCall, variants: list[Variant], may_tune: bool) -> Variant:
+        key, backend = call.tuning_key(variants), backends_of(call)[-1]
+        if gpu := at_hand(backend):
+            return self._choose_on_gpu(call, key, variants, gpu, may_tune)
+        stored = self.stored(key, variants, backend)
         if freezing.blocks:
-            return self._fallbacks.warm(stored, variants, call, backend)
-        return stored[0] if stored else self._fallbacks.first_valid(variants, call, backend)
+            return self.fallbacks.warm(stored, variants, call, backend)
+        return stored[0] if stored else self.fallbacks.first_valid(variants, call, backend)
+
+    def settled(self, key: TuningKey, gpu: CudaBackend) -> Variant | None:
+        if self._generation != choices.generation[0]:
+            self._settled, self._generation = {}, choices.generation[0]
+        symbolic.watch(choices.generation)
+        return self._settled.get((key, gpu.device))
 
     def _choose_on_gpu(
         self,
@@ -106,75 +69,74 @@ class Tuner(Launchable):
         gpu: CudaBackend,
         may_tune: bool,
     ) -> Variant:
-        self._forget_if_stale()
-        symbolic.watch(choices.generation)
-        if variant := self._settled.get((key, gpu.device)):
+        if variant := self.settled(key, gpu):
             return variant
         if symbolic.is_recording() and not freezing.is_frozen():
             raise symbolic.UntraceableError("A later call may tune.")
         symbolic.watch(installed)  # while frozen, the choice depends on what is warm
-        may_tune = may_tune and _can_tune(call, variants[0], gpu)
+        may_tune = may_tune and can_tune(call, gpu) and not call.has_nothing_to_do(variants[0])
         with choices.tuning if may_tune else contextlib.nullcontext():
-            stored, has_compiler = self._stored(key, variants, gpu), _has_compiler()
-            own = [variant for name, variant in stored if name == gpu.gpu_name()]
-            own = variants if len(variants) == 1 else own
-            if own and has_compiler and not freezing.blocks:
+            own = variants if len(variants) == 1 else self.stored(key, variants, gpu, is_own=True)
+            can_compile, field = gpu.target.can_compile, variants
+            if may_tune and not can_compile:
+                field = [variant for variant in variants if is_warm(variant, call, gpu)]
+            if own and (len(variants) == 1 or (can_compile and not freezing.blocks)):
                 variant = own[0]
-            elif may_tune:
-                variant = self._search(call, key, variants, gpu)[0]
+            elif may_tune and len(field) > 1 and not any(variant in field for variant in own):
+                variant = self._search(call, key, field, gpu)[0]
             else:
-                preferred = [*own, *(variant for _, variant in stored)]
-                variant = self._fallbacks.warm(preferred, variants, call, gpu)
-        self._forget_if_stale()
-        if may_tune or variant in own or not has_compiler:
+                preferred = [*own, *self.stored(key, variants, gpu)]
+                variant = self.fallbacks.warm(preferred, variants, call, gpu)
+        self.settled(key, gpu)  # a search makes the others stale
+        if (may_tune and field) or variant in own:
             self._settled[key, gpu.device] = variant
         return variant
 
-    def _forget_if_stale(self) -> None:
-        if self._generation != choices.generation[0]:
-            self._settled, self._generation = {}, choices.generation[0]
-
-    def _stored(
-        self, key: TuningKey, variants: list[Variant], backend: Backend
-    ) -> list[tuple[str, Variant]]:
-        """Each GPU of the backend's architecture that has a choice, with that choice."""
+    def stored(
+        self, key: TuningKey, variants: list[Variant], backend: Backend, is_own: bool = False
+    ) -> list[Variant]:
+        """The choices of each GPU of the backend's architecture, or of its own model alone."""
         by_label = {variant.label: variant for variant in variants}
         return [
-            (choice.gpu, by_label[choice.config])
+            by_label[choice.config]
             for choice in choices.lookup(key, self.space.source)
             if choice.config in by_label
             and backend.target.architecture in (None, choice.architecture)
+            and not (is_own and backend.gpu_name() not in (None, choice.gpu))
         ]
+
+    def is_decided(self, key: TuningKey, variants: list[Variant], backend: Backend) -> bool:
+        """Whether a warm-up need compile only one configuration."""
+        symbolic.watch(choices.generation)
+        return len(variants) == 1 or bool(self.stored(key, variants, backend, is_own=True))
 
     def _search(
         self, call: TunedCall, key: TuningKey, variants: list[Variant], gpu: CudaBackend
     ) -> tuple[Variant, TuningReport]:
         from .search import Search  # a server whose choices are stored never needs it
 
-        if len(self._compiled) > _MOST_KEPT_CUBINS:
-            self._compiled.clear()
-        variant, report = Search(call, gpu, self.tolerance, self._compiled).run(key, variants)
+        if len(self._builds) > _MOST_KEPT_BUILDS:
+            self._builds.clear()
+        with choices.tuning:
+            variant, report = Search(call, gpu, self.tolerance, self._builds).run(key, variants)
         choices.keep(key, self.space.source, Choice(report.gpu, gpu.architecture, variant.label))
         return variant, report
 
 
-def _at_hand(backend: Backend) -> CudaBackend | None:
+def backends_of(call: TunedCall) -> Backends:
+    """The last is the one that a choice is made for."""
+    return tuple(backends.resolve_for_warmup(call.device, call.stream))
+
+
+def at_hand(backend: Backend) -> CudaBackend | None:
     """The backend, if it is that of a GPU in this machine."""
     return backend if isinstance(backend, CudaBackend) and backend.multiprocessors() else None
 
 
-def _can_tune(call: TunedCall, first: Variant, gpu: CudaBackend) -> bool:
+def can_tune(call: TunedCall, gpu: CudaBackend | None) -> bool:
     return not (
-        freezing.blocks
-        or any(view.device == NOWHERE for view in call.arguments.views)
+        gpu is None
+        or freezing.blocks
+        or any(view.device == NOWHERE for view in call.views)
         or call.is_captured(gpu.device)
-        or not _has_compiler()
-        or 0 in call.grid_with(first)
     )
-
-
-def _has_compiler() -> bool:
-    try:
-        return bool(tileiras.locate())
-    except CompilerError:
-        return False

@@ -23,13 +23,13 @@ class CudaBackend(Backend):
     """With an architecture named, compiling and warming need no GPU."""
 
     def __init__(self, device: int | None, architecture: str | None) -> None:
-        self._named_device = device
+        self.named_device = device
         self.architecture = architecture or driver.device(self.device).architecture
         self.target = Target("cuda", self.architecture)
 
     @cached_property
     def device(self) -> int:
-        return driver.current_device() if self._named_device is None else self._named_device
+        return driver.current_device() if self.named_device is None else self.named_device
 
     def multiprocessors(self) -> int | None:
         return driver.device(self.device).multiprocessors if self._is_at_hand() else None

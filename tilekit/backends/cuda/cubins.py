@@ -38,6 +38,10 @@ class Cubin:
         self.bytecode: Callable[[], bytes] | None = None
         self._handles: dict[int, int] = {}
 
+    def unloaded(self) -> "Cubin":
+        """The same code with handles of its own, so that unloading it touches no other user."""
+        return Cubin(self.key, self.image, self.written, self.bytecode_version)
+
     def unload(self) -> None:
         """No launch of it may be pending, or in a graph."""
         while self._handles:

@@ -1,0 +1,1 @@
+"""Compiling ahead of the launches: what they will need, and building all of that at once."""
