@@ -9,8 +9,11 @@ from torch.nn import functional
 from tilekit.moe import (
     Activation,
     Fp8Weights,
+    Int4Weights,
     MoeInputMode,
     MoeRouting,
+    Mxfp4Weights,
+    Nvfp4Weights,
     expert_layer,
     routed_grouped_matmul,
 )
@@ -202,3 +205,56 @@ class Fp8Problem(Problem):
 def assert_same_bits(first, second):
     assert first.keys() == second.keys()
     assert [name for name in first if not torch.equal(first[name], second[name])] == []
+
+
+FOUR_BIT = {
+    "mxfp4": Mxfp4Weights.quantize,
+    "nvfp4": Nvfp4Weights.quantize,
+    "int4": Int4Weights.quantize,
+    "int4 by 64": lambda weights: Int4Weights.quantize(weights, 64),
+    "int4 by 128": lambda weights: Int4Weights.quantize(weights, 128),
+    "int4 by rows": lambda weights: Int4Weights.quantize(weights, None),
+    "int4, float32 scales": lambda weights: Int4Weights(
+        (own := Int4Weights.quantize(weights)).packed, own.scales.float() * 1.003
+    ),
+    "nvfp4 in halves": lambda weights: Nvfp4Weights(
+        (own := Nvfp4Weights.quantize(weights)).values,
+        own.scales,
+        own.global_scales[:, None] * own.global_scales.new_tensor([0.75, 1.25]),
+    ),
+}
+
+
+def dequantised(weights):
+    """The float64 weights that a 4-bit stack of tensors stands for, worked out with torch."""
+    values, scales, *others = (array.cpu() for array in vars(weights).values())
+    packed = values.flatten(2).contiguous().view(torch.uint8).long()
+    codes = torch.stack([packed & 15, packed >> 4], 3).flatten(2)
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+    exact = codes - 8.0 if isinstance(weights, Int4Weights) else torch.cat([sizes, -sizes])[codes]
+    if isinstance(weights, Mxfp4Weights):
+        scales = scales.view(torch.float8_e8m0fnu)
+    exact = (exact.unflatten(2, (scales.shape[2], -1)) * scales.double()[..., None]).flatten(2)
+    for own in (own.reshape(len(own), -1, 1, 1) for own in others):
+        exact = (exact.unflatten(1, (own.shape[1], -1)) * own).flatten(1, 2)
+    return exact
+
+
+@dataclass
+class FourBitProblem(Fp8Problem):
+    """It is held to the accuracy of the layer on the dequantised weights."""
+
+    hidden: int = 128
+    inner: int = 128
+    format: str = "mxfp4"
+    check = Problem.check
+
+    def __post_init__(self):
+        Problem.__post_init__(self)
+        self.stacks = {}
+        for name in [name for name, array in self.arrays.items() if array.dim() == 3]:
+            _, n, k = (weights := self.arrays[name]).shape
+            rows, columns = (torch.arange(size, device=weights.device) for size in (n, k))
+            weights = weights * 2 / (1 + rows[:, None] % 3 + columns // 16 % 5)
+            self.stacks[name] = FOUR_BIT[self.format](weights)
+            self.arrays[name] = dequantised(self.stacks[name]).to(weights)

@@ -11,6 +11,8 @@ from ..compiler import cache
 from ..errors import ArgumentError, GpuError
 from ..moe import Activation, Fp8Weights, MoeRouting
 from ..moe.common import checks
+from ..moe.formats import FORMATS, int4, mxfp4, nvfp4
+from ..moe.formats.four_bit_rounding import pack_results
 from ..moe.formats.fp8_rounding import FP8, GRANULARITIES, scales_shape
 from ..moe.plans import passes, tuning
 from ..moe.plans.call import LAYER, Call, Operands
@@ -33,7 +35,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{name}", type=int, required=True, metavar="N", help=meaning)
     parser.add_argument("--max-tokens", type=int, default=8192, metavar="N", help="default: 8192")
     parser.add_argument("--dtype", choices=checks.HALF_FLOATS, default="bfloat16")
-    parser.add_argument("--fp8", choices=GRANULARITIES, help="FP8 weights, with a scale for each")
+    format = parser.add_mutually_exclusive_group()
+    format.add_argument("--fp8", choices=GRANULARITIES, help="FP8 weights, with a scale for each")
+    format.add_argument("--mxfp4", action="store_true", help="MXFP4 weights")
+    format.add_argument("--nvfp4", action="store_true", help="NVFP4 weights")
+    format.add_argument(
+        "--int4", choices=[*map(str, int4.GROUPS), "row"], help="int4, in groups of"
+    )
     parser.add_argument("--ungated", action="store_true", help="there is no up projection")
     parser.add_argument("--interleaved", action="store_true", help="gates and ups alternate")
     parser.add_argument("--transposed", action="store_true", help="weights are passed as .mT")
@@ -79,7 +87,15 @@ def _layer(options: argparse.Namespace) -> Any:
     )
     activation = Activation(gated=not options.ungated, interleaved=options.interleaved)
 
-    def stack(n: int, k: int) -> ArraySpec | Fp8Weights:
+    groups = {"mxfp4": mxfp4.GROUP, "nvfp4": nvfp4.GROUP}
+    groups["int4"] = int(options.int4) if options.int4 not in (None, "row") else 0
+
+    def stack(n: int, k: int) -> Any:
+        for name in (name for name in groups if getattr(options, name)):
+            if options.transposed:
+                raise ArgumentError(f"--transposed does not go with --{name}. Leave it out.")
+            specs = pack_results(ArraySpec((experts, n, k), options.dtype), name, groups[name])
+            return FORMATS[name].public_class(*(spec.array() for spec in specs))
         strides = (n * k, 1, n) if options.transposed else None
         values = ArraySpec((experts, n, k), FP8 if options.fp8 else options.dtype, strides=strides)
         if not options.fp8:

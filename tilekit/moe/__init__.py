@@ -5,7 +5,7 @@ from typing import Any
 
 from ..support.imports import after_import
 from .activation import Activation
-from .formats import Fp8Weights
+from .formats import Fp8Weights, Int4Weights, Mxfp4Weights, Nvfp4Weights
 from .gating import topk_gating
 from .layer import expert_layer
 from .matmul import MoeInputMode, routed_grouped_matmul
@@ -17,8 +17,11 @@ from .warmup import warmup_routed_grouped_matmul, warmup_token_counts, warmup_to
 __all__ = [
     "Activation",
     "Fp8Weights",
+    "Int4Weights",
     "MoeInputMode",
     "MoeRouting",
+    "Mxfp4Weights",
+    "Nvfp4Weights",
     "expert_layer",
     "expert_parallel_layer",
     "explain_experts",

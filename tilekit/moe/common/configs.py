@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ..activation import Activation
+from . import planes
 
 SORTED = 0
 """As `routes_per_row`: the input has a row for each slot."""
@@ -47,6 +48,12 @@ class GemmConfig:
     """The slots in a block."""
     share: str
     """Which blocks this launch multiplies."""
+    out_in_planes: bool = False
+    """Its sorted output is in plane order, for 4-bit weights."""
+
+    @property
+    def out_columns(self) -> int:
+        return planes.padded(self.n) if self.out_in_planes else self.n
 
     @property
     def is_gated(self) -> bool:

@@ -10,7 +10,9 @@ import cuda.tile as ct
 from ...arrays import View
 from ...arrays.torch_state import needs_op
 from ...ops.plan import Named, Plan, Spec
+from ..activation import Activation
 from ..common.addressing import load_floats
+from ..common.configs import TALL_BLOCKS, GemmConfig
 from ..common.sorting import Sorting
 from .loading import GemmTile, VectorRows
 
@@ -62,11 +64,14 @@ class Format:
     """Values of one of these, passed bare, were meant for this format."""
     is_trainable: ClassVar[bool] = False
     bits: ClassVar[int] = 16
+    plain_scale_byte: ClassVar[int] = 0
+    """Scales that kernels see as integers are this byte over and over, while tiles are tuned."""
     most_vector_weights: ClassVar[float] = math.inf
     """With more to multiply in a decoding step, tensor cores are faster."""
 
     def __init_subclass__(cls) -> None:
-        FORMATS[cls.name] = cls
+        if "name" in vars(cls):
+            FORMATS[cls.name] = cls
 
     # At the public call
 
@@ -93,6 +98,11 @@ class Format:
     def names_for(cls, name: str) -> list[str]:
         return [name, *(f"{name}.{part}" for part in cls.parts[1:])]
 
+    @classmethod
+    def in_features(cls, values: Any) -> int:
+        """From a tensor of values, whose sizes may be symbolic."""
+        return values.shape[-1]
+
     # In a plan
 
     @classmethod
@@ -109,6 +119,14 @@ class Format:
     ) -> tuple[Named, Named | None, int]:
         """The rows that the GEMM takes, their scales, and their `routes_per_row`."""
         return x, None, routes_per_row
+
+    def check_activation(self, name: str, activation: Activation) -> None:
+        """Of a layer's first projection."""
+
+    @property
+    def takes_planes(self) -> bool:
+        """Whether the GEMM's rows are in plane order. `prepare_rows` leaves sorted ones alone."""
+        return False
 
     @property
     def traits(self) -> tuple[str, ...]:
@@ -131,6 +149,9 @@ class Format:
     @property
     def searched_depths(self) -> tuple[int, ...]:
         return 64, 128
+
+    def searched_swaps(self, config: GemmConfig) -> tuple[bool, ...]:
+        return (False, True) if config.rows <= 64 else (config.share == TALL_BLOCKS,)
 
     def takes_depth(self, depth: int, k: int) -> bool:
         return True

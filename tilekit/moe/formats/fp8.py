@@ -24,7 +24,7 @@ from ..common.sorting import Sorting
 from . import fp8_rounding
 from .base import Format, Stack
 from .fp8_rounding import FP8, GRANULARITIES, GROUP, scales_shape
-from .loading import GemmTile, VectorRows
+from .loading import GemmTile, VectorRows, from_e8m0
 
 SCALE_DTYPES = ("float32", *checks.HALF_FLOATS, "float8_e8m0fnu", "uint8")
 _BITS_OF_448, _SAMPLED = 0x7E, 1 << 24
@@ -67,6 +67,7 @@ class Fp8(Format):
     """Its fields say where a weight's scale is. So many `rows` and `columns` share one."""
 
     name, public_class, parts, own_dtypes, bits = "fp8", Fp8Weights, ("values", "scales"), (FP8,), 8
+    plain_scale_byte = 124
     most_vector_weights = 160 << 20  # without tensor cores, converting takes longer than reading
 
     per_expert: int
@@ -248,19 +249,12 @@ class Fp8(Format):
             offset = offset + column * self.column_stride
         mask = None if ct.static_eval(mask is True) else mask
         stored = scales.get_raw_memory().load_offset(offset, mask=mask)
-        return _from_e8m0(stored) if scales.dtype == ct.uint8 else stored.astype(ct.float32)
+        return from_e8m0(stored) if scales.dtype == ct.uint8 else stored.astype(ct.float32)
 
 
 def _past_split(index: Any, split: int) -> Any:
     """As if the first half were padded to whole blocks."""
     return index if split == 0 else index + ct.where(index >= split, -split % GROUP, 0)
-
-
-def _from_e8m0(stored: ct.Tile) -> ct.Tile:
-    """A byte is a float32's exponent. 0 is the subnormal 2^-127, and 255 is NaN."""
-    exponent = stored.astype(ct.int32)
-    mantissa = ct.where((exponent == 0) | (exponent == 255), 1 << 22, 0)
-    return ct.bitcast(exponent << 23 | mantissa, ct.float32)
 
 
 def _layouts_of_scales(stack: tuple[int, ...]) -> dict[tuple[int, ...], tuple[int, ...]]:

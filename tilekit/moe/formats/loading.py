@@ -47,12 +47,12 @@ class GemmTile:
             column, half = n * width + lane % width, lane // width
             row = column * 2 + half if config.is_interleaved else column + half * N
             exists = column < N
-        return row, True if N % width == 0 else exists
+        return row, True if N % width == 0 and config.out_columns == N else exists
 
-    def load_elements(self, k: int) -> ct.Tile:
-        """Step `k` as [columns, depth], from an array that has an element for each weight."""
+    def load_elements(self, k: int, PACKED: int = 1) -> ct.Tile:
+        """Step `k` as [columns, depth / PACKED], where an element holds so many weights."""
         weights, expert, n, config = self.weights, self.expert, self.n, self.config
-        BN, BK, LATENCY = self.tiles.columns, self.tiles.depth, self.tiles.latency
+        BN, BK, LATENCY = self.tiles.columns, self.tiles.depth // PACKED, self.tiles.latency
 
         def load(index: tuple[int, ...], shape: tuple[int, ...], order: Any = "C") -> ct.Tile:
             return ct.load(weights, index, shape, order=order, padding_mode=ZERO, latency=LATENCY)
@@ -90,3 +90,10 @@ class VectorRows:
     def starts(self) -> ct.Tile:
         """How many weights of the stack come before each row."""
         return (self.expert.astype(ct.int64) * self.weights.shape[1] + self.row) * self.config.k
+
+
+def from_e8m0(stored: ct.Tile) -> ct.Tile:
+    """A byte is a float32's exponent. 0 is the subnormal 2^-127, and 255 is NaN."""
+    exponent = stored.astype(ct.int32)
+    mantissa = ct.where((exponent == 0) | (exponent == 255), 1 << 22, 0)
+    return ct.bitcast(exponent << 23 | mantissa, ct.float32)

@@ -18,7 +18,7 @@ from ..activation import Activation
 from ..common.checks import MOST_EXPERTS
 from ..common.configs import FULL_ROWS
 from ..common.sorting import FEWEST_ROWS, TABLES
-from ..formats import fp8_rounding
+from ..formats import FORMATS, Dense, four_bit_rounding, fp8_rounding
 from ..plans import gating, passes, routing
 from ..plans.call import LAYER, TOKEN_ROWS, Call, Operands
 from . import torch_passes
@@ -115,6 +115,33 @@ def _quantize_shapes(weights: Tensor, per: str, stream: int | None) -> tuple[Ten
     return values, weights.new_empty(fp8_rounding.scales_shape(shape, per), dtype=torch.float32)
 
 
+@torch_op.define("moe_pack", "(Tensor weights, str format, int group, SymInt? stream) -> Tensor[]")
+def _pack(weights: Tensor, format: str, group: int, stream: int | None) -> list[Tensor]:
+    with torch_op.joined(stream, weights):
+        return four_bit_rounding.pack(weights, format, group, stream, joined=True)
+
+
+@_pack.register_fake
+def _pack_shapes(weights: Tensor, format: str, group: int, stream: int | None) -> list[Tensor]:
+    own: Any = FORMATS[format]
+    shape, dtype = tuple(extent(weights, axis) for axis in range(3)), str(weights.dtype)
+    specs = own.stored_as(shape, dtype.removeprefix("torch."), group)
+    return [weights.new_empty(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in specs]
+
+
+@torch_op.define("moe_unpack", "(Tensor[] arrays, str format, str dtype, SymInt? stream) -> Tensor")
+def _unpack(arrays: list[Tensor], format: str, dtype: str, stream: int | None) -> Tensor:
+    with torch_op.joined(stream, arrays[0]):
+        weights = FORMATS[format].from_arrays(arrays)
+        return four_bit_rounding.unpack(weights, dtype, stream=stream, joined=True).arrays["out"]
+
+
+@_unpack.register_fake
+def _unpack_shapes(arrays: list[Tensor], format: str, dtype: str, stream: int | None) -> Tensor:
+    shape = extent(values := arrays[0], 0), extent(values, 1), FORMATS[format].in_features(values)
+    return values.new_empty(shape, dtype=getattr(torch, dtype))
+
+
 @torch_op.define(
     "moe_gate",
     "(Tensor logits, SymInt top_k, str scoring, bool renormalize, SymInt? stream)"
@@ -204,7 +231,8 @@ def _backward_shapes(*args: Any) -> list[Tensor]:
 
     def like(operand: Tensor | None) -> Tensor:
         if operand is None:  # an input that was not saved
-            return gradient.new_empty(rows, extent(given.weights, 2))
+            format = Dense if args[_OPERANDS] is None else FORMATS[_later(args)[2]]
+            return gradient.new_empty(rows, format.in_features(given.weights))
         if operand.dim() == 3 and not operand.is_contiguous():
             return operand.new_empty(operand.mT.shape).mT
         return operand.new_empty(operand.shape)

@@ -15,6 +15,7 @@ from ..common.configs import (
     GemmConfig,
     Tiles,
 )
+from ..common.planes import PERIOD, in_planes, store_in_planes
 from ..formats import Format
 from ..formats.loading import GemmTile
 from .activations import activate
@@ -56,7 +57,7 @@ def grouped_gemm(
     elif tiles.chained or config.share != EVERY_BLOCK:
         follow_previous()
     width = BN // HALVES
-    columns = ct.cdiv(N, width)
+    columns = ct.cdiv(config.out_columns, width)
     # A tile's sides are powers of two, so a tall one is two parts.
     parts = ((0, BM), (BM, TALL_ROWS - BM)) if config.share == TALL_BLOCKS else ((0, BM),)
     step = parts[-1][1]
@@ -93,14 +94,19 @@ def grouped_gemm(
             for half in ct.static_iter(range(HALVES)):
                 kept = halves[half].astype(out.dtype)
                 row = route.astype(ct.int64) * HALVES + half
-                store_rows(
-                    preactivations, row, route >= 0, n, kept.transpose() if SWAP else kept, N
-                )
+                live = route >= 0 if config.out_columns == N else (route >= 0) & (n * width < N)
+                store_rows(preactivations, row, live, n, kept.transpose() if SWAP else kept, N)
         acc = halves[0] if activation is None else activate(halves, activation)
         if route_weights is not None:
             acc = acc * at.by_row(load_floats(route_weights, route, (route >= 0) & active))
         result = acc.astype(out.dtype).transpose() if SWAP else acc.astype(out.dtype)
-        if config.sorted_out:
+        if config.out_columns != N:
+            result = ct.where(indices(n * width, width)[None, :] < N, result, 0)
+        if config.out_in_planes and width < PERIOD:
+            row = indices(m * BM + part[0], part[1])
+            store_in_planes(out, row, n, result, config.out_columns)
+        elif config.sorted_out:
+            result = in_planes(result) if config.out_in_planes else result
             view, row = in_slot_order(out, m, part, width)
             view.store((row, n), result)
         else:
@@ -121,6 +127,8 @@ def grouped_gemm(
             )
         expert = ct.gather(owners, m, check_bounds=False)
         active = (expert >= 0) & (expert < weights.shape[0])
+        if config.out_columns != N:
+            active = active & (n * width < N)
         routes = tuple(
             ct.gather(slots, indices(m * BM + part[0], part[1]), check_bounds=False)
             for part in ct.static_iter(parts)

@@ -45,6 +45,7 @@ def grouped(
     scales: Named | None = None,
     activation: Activation | None = None,
     preactivations: Named | None = None,
+    out_in_planes: bool = False,
 ) -> None:
     (experts, height, k), (_, rows, blocks, has_queue) = stack.shape, plan.sorting
     n = height // 2 if activation and activation.gated else height
@@ -55,12 +56,20 @@ def grouped(
     format, architecture = stack.format, plan.machine.architecture
     weights = format.arrays(plan, stack, experts, *as_stored)
     x, x_scales, routes_per_row = format.prepare_rows(plan, plan.sorting, x, routes_per_row)
-    layout = n, k, routes_per_row, sorted_out, activation, stack.transposed, rows
+    layout = (
+        n,
+        plan.arrays[x].shape[1],
+        routes_per_row,
+        sorted_out,
+        activation,
+        stack.transposed,
+        rows,
+    )
     facts = format, blocks, preactivations is not None, plan.arrays[out].dtype
-    tall = Problem.of(GemmConfig(*layout, TALL_BLOCKS), *facts)
+    tall = Problem.of(GemmConfig(*layout, TALL_BLOCKS, out_in_planes), *facts)
     has_tall_blocks = has_queue and shipped.for_gemm(architecture, tall)
     for share in (PLAIN_BLOCKS, TALL_BLOCKS) if has_tall_blocks else (EVERY_BLOCK,):
-        config, problem = GemmConfig(*layout, share), tall._replace(share=share)
+        config, problem = GemmConfig(*layout, share, out_in_planes), tall._replace(share=share)
         tuned = stored.for_gemm(plan.machine, problem, format)
         tiles = tuned or shipped.for_gemm(architecture, problem)
         assert tiles, problem

@@ -10,7 +10,7 @@ from ...errors import ArgumentError
 from ...ops.plan import Named, Spec
 from ...ops.running import Request
 from ..activation import SWIGLU, Activation, is_finite
-from ..common import checks
+from ..common import checks, planes
 from ..common.configs import ALIGNED, SORTED, VectorConfig
 from ..formats import Stack
 from ..kernels import vectors
@@ -38,6 +38,7 @@ def check(call: Call, out: Any, for_training: bool) -> Request:
             f" {down.shape}. Pass [experts, {rows}, hidden] and [experts, out_features, inner]."
             " Pass weights that are stored the other way round as weights.mT."
         )
+    symbolic.concrete(gate_up).format.check_activation(gate_up.name, activation)
     reason = "the routing's tokens, by in_features of `gate_up_weights`"
     x = checks.rows("input", given.input, row_dtypes(gate_up, down), (tokens, hidden), reason)
     scales = checks.route_weights(given.route_weights, x.dtype, tokens, top_k)
@@ -153,7 +154,8 @@ class Layer(RoutedOperation):
         # Scattering small blocks saves writing their padding. Large ones store faster whole.
         stays_sorted = sorting.rows > down.format.most_scattered_rows
         height = sorting.slots if stays_sorted else sorting.routes
-        activated = plan.workspace("activated", self.input.dtype, sorting.slots, inner)
+        columns = planes.padded(inner) if down.format.takes_planes else inner
+        activated = plan.workspace("activated", self.input.dtype, sorting.slots, columns)
         rows = plan.workspace("rows", self.out.dtype, height, width)
         gemm.grouped(
             plan,
@@ -165,6 +167,7 @@ class Layer(RoutedOperation):
             bias=plan.optional("gate_up_bias", self.gate_up_bias),
             activation=self.activation,
             preactivations=self._preactivations(plan) if self.keeps_preactivations else None,
+            out_in_planes=down.format.takes_planes,
         )
         gemm.grouped(
             plan,

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ... import arrays, driver
 from ...arrays import ArraySpec, View, parse_stream
+from ...core import modes
 from ...errors import ArgumentError
 from ...ops.plan import Named
 from ...ops.running import Request, Runner
@@ -37,7 +38,8 @@ def views_of(tables: Any) -> dict[str, View]:
     model = replace(arrays.require("routing", tables[TABLES.index("owners")]), is_own=True)
     views = {}
     for name, table in zip(TABLES, tables, strict=False):
-        address, shape = model.library.address_of(table), tuple(table.shape)
+        address = model.address if model.is_fake else model.library.address_of(table)
+        shape = tuple(table.shape)
         views[name] = replace(model, array=table, owner=(table,), address=address, shape=shape)
     return views
 
@@ -60,7 +62,8 @@ run = Runner(check)
 
 
 def route(topk_ids: Any, num_experts: Any, stream: Any = None) -> Routes:
-    if isinstance(topk_ids, ArraySpec):  # warm-up needs only the tables' device
+    # A warm-up call needs only the tables' device.
+    if isinstance(topk_ids, ArraySpec) and not modes.current.get().dry:
         operation: Any = check(topk_ids, num_experts).operation
         return Routes(len(topk_ids), operation.top_k, operation.experts, [topk_ids] * len(TABLES))
     operation, tokens, tables, library, home = run(topk_ids, num_experts, stream=stream)

@@ -13,7 +13,8 @@ from ...core import modes
 from ...ops.plan import Spec, substituted
 from ...tuning.autotuner import autotune
 from ...tuning.configs import Config
-from ..common.configs import TALL_BLOCKS, Tiles
+from ..common.configs import Tiles
+from ..formats import Format
 from ..kernels.gemm import grouped_gemm
 from ..tiles import stored
 from . import routing
@@ -56,7 +57,7 @@ def tune(operation: Any, max_tokens: int) -> Iterator[Outcome]:
 def candidates(gemm: Gemm) -> list[Tiles]:
     """The shipped tiles come first. The others take from them what they do not vary."""
     config, shipped = gemm.config, gemm.tiles
-    swaps = (False, True) if config.rows <= 64 else (config.share == TALL_BLOCKS,)
+    swaps = gemm.format.searched_swaps(config)
     found = [shipped]
     for columns, depth, (occupancy, warps), swap, persistent in product(
         (64, 128, 256), gemm.format.searched_depths, _RESIDENCIES, swaps, (False, True)
@@ -78,7 +79,11 @@ def candidates(gemm: Gemm) -> list[Tiles]:
 def _search(operation: Any, tokens: int, work: Any, gemm: Gemm) -> Outcome:
     tables = _tables(operation, tokens)
     names = (name for own in gemm.arrays for name in (own if type(own) is tuple else [own]))
-    filled = {name: _filled(work.arrays[name]) for name in names if name and name not in tables}
+    filled = {
+        name: _filled(name, work.arrays[name], gemm.format)
+        for name in names
+        if name and name not in tables
+    }
     arrays = substituted(gemm.arrays, filled | tables)
     blocks = min(gemm.blocks, len(tables["owners"]) - 1)
 
@@ -107,7 +112,15 @@ def _tables(operation: Any, tokens: int) -> dict[str, Any]:
     return tables | {"owners": np.concatenate([tables["owners"][: used[0]], used])}
 
 
-def _filled(spec: Spec) -> np.ndarray:
+def _filled(name: str, spec: Spec, format: Format) -> np.ndarray:
     """Zeros would take less power, and so run faster than real values."""
-    pattern = np.random.default_rng(0).standard_normal(_PATTERN, np.float32) / 8
-    return np.resize(pattern.astype(spec.array().dtype), spec.shape)
+    rng, dtype = np.random.default_rng(0), spec.array().dtype
+    if "int" not in spec.dtype:
+        pattern = (rng.standard_normal(_PATTERN, np.float32) / 8).astype(dtype)
+    elif name.endswith(".scales"):
+        pattern = (
+            np.full(dtype.itemsize, format.plain_scale_byte, np.uint8).view(dtype).repeat(1024)
+        )
+    else:
+        pattern = rng.integers(0, 256, _PATTERN * dtype.itemsize, np.uint8).view(dtype)
+    return np.resize(pattern, spec.shape)

@@ -26,6 +26,12 @@ GEMM: Table = {
         64: _LARGE(128, 128, occupancy=2, warps=4, latency=6, serial=True),
         128: _LARGE(128, 128, latency=6, group=8, serial=True),
     },
+    "4-bit weights": {
+        16: _SMALL(64, 256, 3),
+        32: _SMALL(64, 128, 3),
+        64: _SMALL(64, 128, 3),
+        128: _LARGE(128, 128, swap=True, persistent=False),
+    },
     "dense, transposed, interleaved": {160: _LARGE(128, 128, swap=True, persistent=False)},
     # Under 128 columns, the reads of the gates and of the ups are each too short.
     "dense, transposed, gated, not interleaved": {

@@ -40,7 +40,7 @@ class Problem(NamedTuple):
         cls, config: GemmConfig, format: Format, blocks: int, keeps_preactivations: bool, out: str
     ) -> "Problem":
         """The activation's function and the biases hardly change the speed, and are left out."""
-        height = config.n * config.halves
+        height = config.out_columns * config.halves
         traits = {
             "gated": config.is_gated,
             "interleaved": config.is_interleaved,
@@ -50,9 +50,10 @@ class Problem(NamedTuple):
             "scattered": not config.sorted_out,
             "few blocks": _has_few_blocks(config, blocks * height),
             "keeps preactivations": keeps_preactivations,
+            "output in planes": config.out_in_planes,
             "float32 output": out == "float32",
         }
-        run = height if config.is_interleaved else config.n
+        run = config.n * (config.halves if config.is_interleaved else 1)
         is_ragged = config.k % ALIGNED or (config.transposed and run % ALIGNED)
         implied = {"ragged": is_ragged, "dense": not format.traits}
         own, others = (tuple(filter(flags.get, flags)) for flags in (traits, implied))

@@ -13,8 +13,9 @@ _LONG_ROW, _LEAST_VECTOR_DEPTH = 8192, 128
 
 def for_gemm(architecture: str, problem: Problem) -> Tiles | None:
     """Every problem has some, except for tall blocks."""
-    own = {} if problem.meets("ragged") else _BY_ARCHITECTURE.get(architecture, untuned).GEMM
-    return problem.look_up(untuned.ODD_LAYOUTS) or problem.look_up(own)
+    own = _BY_ARCHITECTURE.get(architecture, untuned).GEMM
+    odd = (problem.meets(condition) for condition in untuned.ODD_LAYOUTS)
+    return problem.look_up(untuned.ODD_LAYOUTS if any(odd) else own)
 
 
 def for_weight_gradient(architecture: str, rows: int, m: int, n: int) -> tuple[int, Tiles]:

@@ -1,0 +1,104 @@
+"""int4: values from -8 to 7, with a float scale for each group or for each row."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cuda.tile as ct
+
+from ...arrays import View
+from ...errors import ArgumentError
+from ...ops.plan import Spec
+from ..common import checks
+from .base import Stack
+from .four_bit import WORD, FourBit, as_halves
+from .four_bit_rounding import FourBitWeights
+from .loading import GemmTile
+
+GROUPS = (32, 64, 128)
+_OFFSET = 8
+_SCALE_DTYPES = (*checks.HALF_FLOATS, "float32", "float64")
+
+
+@dataclass(frozen=True, eq=False)
+class Int4Weights(FourBitWeights):
+    """Stands wherever a stack of weights does.
+
+    `packed` is int32 `[experts, n, k / 8]`. Each nibble, from the lowest, is a value plus 8.
+    `scales` is a float `[experts, n, k / group]`, for groups of 32, 64, 128 or a whole row.
+    """
+
+    packed: Any
+    scales: Any
+
+    @classmethod
+    def quantize(cls, weights: Any, group: int | None = 32, *, stream: Any = None) -> "Int4Weights":
+        """Rounds bf16 or fp16 weights where they live. A `group` of None is a whole row."""
+        if not (group is None or (type(group) is int and group in GROUPS)):
+            raise ArgumentError(f"Argument `group` is {group!r}. Pass 32, 64, 128 or None.")
+        return cls._rounded(weights, group or 0, stream)
+
+
+@dataclass(frozen=True)
+class Int4(FourBit):
+    name, public_class, parts = "int4", Int4Weights, ("packed", "scales")
+    own_dtypes, plain_scale_byte, largest = ("int32", "uint32"), 0x3C, 7.5
+
+    @classmethod
+    def check(cls, name: str, weights: Any, dtypes: tuple[str, ...]) -> tuple[Stack, list[View]]:
+        axes = "experts", "out_features"
+        packed = checks.array(name, weights.packed, cls.own_dtypes, (*axes, "in_features / 8"))
+        scales = checks.array(f"{name}.scales", weights.scales, _SCALE_DTYPES, (*axes, "groups"))
+        k, rows = packed.shape[2] * WORD, packed.shape[:2]
+        due = [(*rows, k // group) for group in GROUPS if not k % group and k > group] + [
+            (*rows, 1)
+        ]
+        if scales.shape not in due:
+            raise ArgumentError(
+                f"Argument `{scales.name}` has shape {scales.shape}, and `{name}` has {k} weights"
+                f" in a row. Pass {' or '.join(map(str, due))}: the groups must all have 32, 64 or"
+                " 128 weights, or be whole rows."
+            )
+        return cls.stack_of(name, packed, k, scales)
+
+    @classmethod
+    def stored_as(cls, shape: tuple[int, ...], dtype: str, group: int) -> list[Spec]:
+        *rows, k = shape
+        return [Spec((*rows, k // WORD), "int32"), Spec((*rows, k // (group or k)), dtype)]
+
+    def planes_of(self, words: ct.Tile, dtype: ct.DType) -> tuple[ct.Tile, ...]:
+        """A nibble becomes the last bits of a float whose last bit counts ones."""
+        ones = 0x43004300 if dtype == ct.bfloat16 else 0x64006400
+        return tuple(words >> 4 * plane & 0x000F000F | ones for plane in ct.static_iter(range(4)))
+
+    def scaled_pairs(
+        self, pairs: ct.Tile, scales: ct.Tile, spread: Any, dtype: ct.DType
+    ) -> ct.Tile:
+        values = as_halves(pairs, dtype) - ((128 if dtype == ct.bfloat16 else 1024) + _OFFSET)
+        if self.group == self.k:
+            return values
+        if scales.dtype == dtype:
+            return values * spread(scales)
+        # In two parts, so that a weight is rounded only once.
+        high = scales.astype(ct.float32).astype(dtype)
+        low = (scales.astype(ct.float32) - high.astype(ct.float32)).astype(dtype)
+        return values * spread(high) + values * spread(low)
+
+    def scaled(self, at: GemmTile, row: Any, exists: Any, acc: ct.Tile) -> ct.Tile:
+        if self.is_reversed or self.group != self.k:
+            return acc
+        expert, first = ct.where(at.is_active, at.expert, 0), ct.zeros((1,), ct.int32)
+        own = self.scales_of(self.load_scales(at.scales, expert, row, first)).reshape(row.shape)
+        return acc * at.by_column(ct.where(at.is_active, own, 0))
+
+    def values_of(self, codes: ct.Tile) -> ct.Tile:
+        return ct.bitcast(codes | 0x4B000000, ct.float32) - (2.0**23 + _OFFSET)
+
+    def scales_of(self, stored: ct.Tile) -> ct.Tile:
+        return stored.astype(ct.float32)
+
+    def codes_for(self, values: ct.Tile) -> ct.Tile:
+        rounded = min(max(values, -8.0), 7.0) + (1.5 * 2**23 + _OFFSET)
+        return ct.bitcast(rounded, ct.uint32) & 0xF
+
+    def stored_scales_for(self, wanted: ct.Tile, dtype: ct.DType) -> ct.Tile:
+        return wanted.astype(dtype)
