@@ -66,7 +66,8 @@ class Mxfp4(E2m1):
         # One multiplication cannot do for both: a scale may be anywhere in bfloat16's range.
         values = as_halves(pairs, ct.bfloat16) * ct.bfloat16(UNBIAS)
         # Byte 0 is a subnormal. 255 comes out infinite, and then NaN.
-        own = ct.bitcast(max(scales.astype(ct.uint32) << 7, 0x40).astype(ct.uint16), ct.bfloat16)
+        bits = ct.maximum(scales.astype(ct.uint32) << 7, 0x40)
+        own = ct.bitcast(bits.astype(ct.uint16), ct.bfloat16)
         return (values * spread(own * 0 + own)).astype(dtype)
 
     def scales_of(self, stored: ct.Tile) -> ct.Tile:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+_FOUR_BIT_PARTS = "_blocks", "_packed", "_scales"
 _HONOURED = frozenset([
     *vars(torch.nn.Module()), "_apply_gate", "_apply_post_expert_norm", "_is_expert_parallel",
     "act_fn", "has_bias", "has_gate", "has_post_expert_norm", "is_transposed", "num_experts",
@@ -15,7 +16,7 @@ _HONOURED = frozenset([
     *(
         f"{projection}_proj{part}"
         for projection in ("gate_up", "up", "down")
-        for part in ("", "_bias", "_scale_inv", "_activation_scale")
+        for part in ("", "_bias", "_scale_inv", "_activation_scale", *_FOUR_BIT_PARTS)
     ),
 ])  # fmt: skip
 _SIZES = frozenset(["hidden_dim", "hidden_size", "intermediate_dim", "intermediate_size"])

@@ -10,6 +10,7 @@ from ....support import caller
 from ...activation import SWIGLU, Activation
 from ...common import checks
 from ...formats import Dense, Format, Fp8
+from ...formats.mxfp4 import Mxfp4
 from ...plans.call import ROUTED_ROWS, TOKEN_ROWS, Call, Operands
 from .. import dispatch
 from . import paths
@@ -79,18 +80,28 @@ def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _projection(module: Any, name: str, dtype: torch.dtype) -> _Projection:
     """Views of the parameters. Only autocast converts them, as it does a Linear's."""
-    weights = _as(getattr(module, name), dtype)
-    if not (weights.is_contiguous() or weights.mT.is_contiguous()):
-        weights = weights.contiguous()
     bias = getattr(module, f"{name}_bias").contiguous() if module.has_bias else None
     if bias is not None and bias.dtype != dtype:
         bias = bias.float()
+    if (format := paths.packed_format(module)) is not None:
+        return _packed(format, paths.parts_of(module, name), bias)
+    weights = _as(getattr(module, name), dtype)
+    if not (weights.is_contiguous() or weights.mT.is_contiguous()):
+        weights = weights.contiguous()
     weights = weights.mT if module.is_transposed else weights
     return _Projection(Dense, (weights,), bias, weights.shape)
 
 
+def _packed(format: type[Format], parts: tuple[Tensor, Tensor], bias: Tensor | None) -> _Projection:
+    values, scales = parts
+    shape = *values.shape[:2], format.in_features(values)
+    return _Projection(format, (values.contiguous(), scales.contiguous()), bias, shape)
+
+
 def _fp8_projection(module: Any, name: str, dtype: torch.dtype) -> _Projection:
     values, scales = getattr(module, name), getattr(module, f"{name}_scale_inv")
+    if values.dtype == torch.int8:
+        return _packed(Mxfp4, (values, scales.detach()), None)
     # transformers marks them as trainable, which matters only to a model in training.
     if torch.is_grad_enabled() and not module.training:
         values, scales = values.detach(), scales.detach()

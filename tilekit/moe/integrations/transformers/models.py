@@ -6,17 +6,18 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, modeling_utils
 from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
 from transformers.integrations.moe import ExpertsInterface
-from transformers.quantizers import HfQuantizer
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
 from ....errors import ArgumentError
 from ....support import caller
-from . import paths
+from . import paths, quantizer
 from .experts import experts_forward
+from .paths import NAME, uses_the_interface
 
-NAME, UNSERVED = "tilekit", "unserved"
+UNSERVED = "unserved"
 _EXPERTS = re.compile(r"(?<!Shared)Experts$")
 
 
@@ -33,6 +34,10 @@ class ExpertsPath(NamedTuple):
 def register() -> None:
     for interface in (ExpertsInterface, FP8ExpertsInterface):
         interface.register(NAME, experts_forward)
+    register_quantization_config(NAME)(quantizer.FourBitConfig)
+    register_quantizer(NAME)(quantizer.FourBitQuantizer)
+    # A checkpoint names its own quantizer, and no hook lets a call's options choose another.
+    modeling_utils.get_hf_quantizer = _adopting(modeling_utils.get_hf_quantizer)
     # transformers accepts the name for any model, and has no hook that would tell us so.
     _then(PreTrainedModel, "post_init", lambda model: _warn_of_unserved(model, model.config))
     _then(PreTrainedModel, "set_experts_implementation", _after_switch)
@@ -41,6 +46,16 @@ def register() -> None:
         "postprocess_model",
         lambda _, model, **__: _warn_of_unserved(model, model.config),
     )
+
+
+def _adopting(choose: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(choose)
+    def chosen(config: Any, quantization_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if quantization_config is None and config._experts_implementation == NAME:
+            quantizer.adopt(config)
+        return choose(config, quantization_config, *args, **kwargs)
+
+    return chosen
 
 
 def _then(owner: type, name: str, action: Callable[..., None]) -> None:
@@ -64,20 +79,16 @@ def _after_switch(model: Any, experts_implementation: Any) -> None:
 def _warn_of_unserved(model: Any, config: Any) -> None:
     if config is not None and getattr(config, "_experts_implementation", None) != NAME:
         return
-    if kinds := {type(m).__name__ for _, m in _layers(model) if not _uses_the_interface(m)}:
+    if kinds := {type(m).__name__ for _, m in _layers(model) if not uses_the_interface(m)}:
         caller.warn(
             f'experts_implementation="{NAME}" does nothing for {", ".join(sorted(kinds))}, which do'
             " not use transformers' experts interface. Their own code runs them."
         )
 
 
-def _uses_the_interface(module: Any) -> bool:
-    return hasattr(type(module), "_apply_gate") and "is_transposed" in vars(module)
-
-
 def _layers(module: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     inner = (found for n, m in module.named_children() for found in _layers(m, f"{name}.{n}"))
-    if _uses_the_interface(module):
+    if uses_the_interface(module):
         yield name.lstrip("."), module
     elif served := list(inner):
         yield from served
@@ -94,14 +105,16 @@ def explain(model: Any, input_dtype: Any) -> list[ExpertsPath]:
 
 
 def _explained(module: Any, input_dtype: torch.dtype) -> tuple[str, str]:
-    if not _uses_the_interface(module):
+    if not uses_the_interface(module):
         return UNSERVED, f"{type(module).__name__} does not use transformers' experts interface."
     if (chosen := module.config._experts_implementation) != NAME:
         return UNSERVED, f"Its experts_implementation is {chosen!r}."
-    path = paths.choose(module, input_dtype, module.down_proj.device.type)
+    path = paths.choose(module, input_dtype, next(module.parameters()).device.type)
     if path.activation is None:
         return path.kind, " ".join(path.caveats)
-    weights = "FP8" if paths.is_fp8(module) else path.dtype
+    weights = packed.name.upper() if (packed := paths.packed_format(module)) else path.dtype
+    if paths.is_fp8(module):
+        weights = "MXFP4" if module.down_proj.dtype == torch.int8 else "FP8"
     facts = [f"The kernels run {weights} weights with {path.activation}.", *path.caveats]
     if getattr(module, "has_post_expert_norm", False):
         facts.append("The norm after each expert, and the weighted sum, run in torch.")
