@@ -23,7 +23,7 @@ from tilekit.core.arguments import Scalar
 from tilekit.core.keys import ArrayKey, CacheKey, ScalarKey, details
 from tilekit.core.specialization import Family
 from tilekit.driver.devices import Device
-from tilekit.moe.plans import gating, passes, routing
+from tilekit.moe.plans import gating, grouped, passes, routing
 from tilekit.ops.running import Runner
 
 _FORMATS = {"bool_": "?", "int32": "i", "int64": "q", "float32": "f"}
@@ -87,6 +87,8 @@ def install(patch: pytest.MonkeyPatch, has_gpu: bool) -> Recorder:
     for runner in (
         gating._forward,
         gating._backward,
+        grouped.forward,
+        grouped.backward,
         routing.run,
         passes.forward,
         passes.backward,

@@ -17,7 +17,7 @@ from . import formats
 from .activation import SWIGLU, Activation, checked
 from .common import checks
 from .matmul import MoeInputMode, kind_of
-from .plans import gating, passes
+from .plans import gating, grouped, passes
 from .plans.call import LAYER, ROUTED_ROWS, Call, Operands, row_dtypes
 from .plans.routing import check as check_routing
 from .routing import MoeRouting, routes_of
@@ -109,19 +109,50 @@ def warmup_topk_gating(
     *,
     scoring: str = "softmax",
     renormalize: bool = False,
+    bias: Any = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    scale: float = 1.0,
     stream: Any = None,
     backward: bool = False,
 ) -> list[CacheKey]:
     """Compiles what the same call to `topk_gating` needs, at any token count."""
-    wanted = [gating.check(logits, top_k, scoring, renormalize)._replace(tokens=1)]
+    rule = gating.Rule(top_k, scoring, renormalize, groups, top_groups, scale)
+    wanted = [gating.check(logits, bias, rule)]
     if backward:
         ids, weights = (ArraySpec((1, top_k), dtype) for dtype in ("int32", "float32"))
         wanted.append(
-            gating.check_backward(logits, ids, weights, weights, scoring, renormalize)._replace(
-                tokens=1
-            )
+            gating.check_backward(logits, ids, weights, weights, scoring, renormalize, scale)
         )
+    wanted = [request._replace(tokens=1) for request in wanted]
     return [job() for _, job in _jobs(wanted, range(1, 2), parse_stream(stream))]
+
+
+def warmup_grouped_matmul(
+    max_rows: int,
+    weights: Any,
+    *,
+    input_dtype: Any = None,
+    ends_dtype: Any = "int32",
+    allow_large_weights: bool = False,
+    backward: bool = False,
+) -> report.WarmupReport:
+    """Warms `grouped_matmul` for every row count up to `max_rows`, and raises if anything fails."""
+    count, stack = (
+        checks.count("max_rows", max_rows, checks.I32_MAX),
+        formats.checked("weights", weights)[0],
+    )
+    (experts, n, k), dtype = (
+        stack.shape,
+        row_dtypes(stack)[0] if input_dtype is None else input_dtype,
+    )
+    rows, gradient = ArraySpec((count, k), dtype), ArraySpec((count, n), dtype)
+    call = grouped.Call(rows, weights, ArraySpec((experts,), ends_dtype), allow_large_weights)
+    wanted = [grouped.check(call)]
+    if backward:
+        call = call if stack.format.is_trainable else call._replace(rows=None)
+        wanted.append(grouped.check_backward(call, gradient, True))
+    return report.run(_jobs(wanted, range(1, count + 1), None)).check()
 
 
 def _backward_passes(call: Call) -> Iterator[Request]:

@@ -7,6 +7,8 @@ from . import planes
 
 SORTED = 0
 """As `routes_per_row`: the input has a row for each slot."""
+CONTIGUOUS = -1
+"""Likewise: it has a row for each route, and so has the output, and a block's routes follow on."""
 ALIGNED = 8
 """16-bit elements in 16 bytes. Rows of another length cannot be copied asynchronously."""
 FULL_ROWS, TALL_ROWS = 128, 160
@@ -94,6 +96,8 @@ class WeightGradientConfig:
     n: int
     rows: int
     tiles: Tiles
+    is_padded: bool
+    """Each expert's rows begin with a step, and end with zeros."""
 
 
 @dataclass(frozen=True)
@@ -121,6 +125,11 @@ class GatingConfig:
     tokens: int
     expert_lanes: int
     choice_lanes: int
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    group_lanes: int = 1
+    """The experts' lanes are so many equal runs, one for each group."""
 
 
 def power_of_two(least: int) -> int:

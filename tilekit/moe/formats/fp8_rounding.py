@@ -15,7 +15,7 @@ from ...ops.running import Request, Runner
 from ..common import checks
 from ..common.addressing import ZERO, Int, indices, load_rows, segments
 from ..common.chaining import follow_previous
-from ..common.configs import SORTED
+from ..common.configs import CONTIGUOUS, SORTED
 from ..common.sorting import BLOCK_TABLES, Sorting
 from . import dense
 
@@ -25,6 +25,7 @@ GROUP = 128
 GRANULARITIES = ("block", "channel", "expert")
 _WITHOUT_FP8 = ("sm_80", "sm_86", "sm_87", "sm_88")
 _WEIGHT_ROWS, _INPUT_ROWS, _INPUT_GROUPS = 32, 16, 2
+_SPREAD_ROWS = 8
 _MOST_GATHERED_ROWS = 32
 """Taller tiles gain more from TMA than a sorted copy of the input costs."""
 _LARGEST = 448.0
@@ -88,12 +89,22 @@ def round_rows(
 ) -> tuple[Named, Named, int]:
     """The rows in FP8, their scales, and their `routes_per_row`."""
     height, k = plan.arrays[x].shape
+    routes_per_row = 1 if routes_per_row == CONTIGUOUS else routes_per_row
     is_sorted = routes_per_row == SORTED or sorting.rows > _MOST_GATHERED_ROWS
+    rows = height
     height, groups = sorting.slots if is_sorted else height, -(-k // GROUP)
     values = plan.workspace(f"{x}_in_fp8", FP8, height, k)
     # A multiple of 16, or the token count would show in the key.
     scales = plan.workspace(f"{x}_scales", "float32", groups, -(-height // 16) * 16)
     together = _INPUT_GROUPS if groups % _INPUT_GROUPS == 0 else 1
+    if is_sorted and routes_per_row > 1:
+        # A block for each few rows, and then one for the padding of each block of slots.
+        count = -(-rows // _SPREAD_ROWS) + sorting.blocks
+        grid = min(count, LARGEST_GRID), groups // together, -(-count // LARGEST_GRID)
+        tables = *BLOCK_TABLES, Named("positions")
+        constants = k, routes_per_row, sorting.rows, _SPREAD_ROWS, together
+        plan.launch(quantize_and_spread, grid, x, values, scales, *tables, *constants)
+        return values, scales, SORTED
     count = -(-height // _INPUT_ROWS)
     grid = min(count, LARGEST_GRID), groups // together, -(-count // LARGEST_GRID)
     order = (*BLOCK_TABLES, k, routes_per_row, sorting.rows) if is_sorted else (None, None, k, 1, 1)
@@ -111,6 +122,28 @@ def in_eights(offsets: ct.Tile) -> ct.Tile:
 
 def _scale_for(largest: ct.Tile) -> ct.Tile:
     return max(largest / _LARGEST, _LEAST_SCALE)
+
+
+def _rounded(groups: ct.Tile, dtype: ct.DType) -> tuple[ct.Tile, ct.Tile]:
+    """Each row in FP8, and its scale."""
+    own = groups.astype(ct.float32)
+    scale = _scale_for(ct.max(ct.abs(own), axis=1, keepdims=True))
+    return (own * (1 / scale)).astype(dtype), scale
+
+
+def _store(
+    values: ct.Array,
+    scales: ct.Array,
+    row: ct.Tile,
+    live: ct.Tile,
+    group: int,
+    rounded: tuple[ct.Tile, ct.Tile],
+    K: int,
+) -> None:
+    offsets, mask = segments(row.astype(ct.int64), live, group, GROUP, K)
+    values.get_raw_memory().store_offset(in_eights(offsets), rounded[0], mask=mask)
+    at = ct.astype(group, ct.int64) * scales.shape[1] + row[:, None]
+    scales.get_raw_memory().store_offset(at, rounded[1], mask=live[:, None])
 
 
 @tile_kernel(do_not_specialize=("slots", "owners"), num_worker_warps=4)
@@ -147,13 +180,48 @@ def quantize_rows(
         load_rows(x, source, live, first + i, GROUP, K) for i in ct.static_iter(range(GROUPS))
     )
     for i in ct.static_iter(range(GROUPS)):
-        own = groups[i].astype(ct.float32)
-        scale = _scale_for(ct.max(ct.abs(own), axis=1, keepdims=True))
-        offsets, mask = segments(row.astype(ct.int64), exists, first + i, GROUP, K)
-        rounded = (own * (1 / scale)).astype(values.dtype)
-        values.get_raw_memory().store_offset(in_eights(offsets), rounded, mask=mask)
-        at = (first + i).astype(ct.int64) * scales.shape[1] + row[:, None]
-        scales.get_raw_memory().store_offset(at, scale, mask=exists[:, None])
+        _store(values, scales, row, exists, first + i, _rounded(groups[i], values.dtype), K)
+
+
+@tile_kernel(do_not_specialize=("slots", "owners", "positions"), num_worker_warps=4)
+def quantize_and_spread(
+    x: ct.Array,
+    values: ct.Array,
+    scales: ct.Array,
+    slots: ct.Array,
+    owners: ct.Array,
+    positions: ct.Array,
+    K: Int,
+    TOP_K: Int,
+    BLOCK_ROWS: Int,
+    ROWS: Int,
+    GROUPS: Int,
+) -> None:
+    """As `quantize_rows` into slot order, where each row is rounded once for all its routes."""
+    follow_previous()
+    tile, first = ct.bid(2) * ct.num_blocks(0) + ct.bid(0), ct.bid(1) * GROUPS
+    block = tile - ct.cdiv(x.shape[0], ROWS)
+    if block < 0:
+        row = indices(tile * ROWS, ROWS)
+        live = row < x.shape[0]
+        groups = tuple(
+            _rounded(load_rows(x, row, live, first + i, GROUP, K), values.dtype)
+            for i in ct.static_iter(range(GROUPS))
+        )
+        places = tuple(ct.gather(positions, row * TOP_K + j) for j in ct.static_iter(range(TOP_K)))
+        for j in ct.static_iter(range(TOP_K)):
+            for i in ct.static_iter(range(GROUPS)):
+                _store(values, scales, places[j], live, first + i, groups[i], K)
+    elif block < ct.gather(owners, owners.shape[0] - 1):
+        slot = indices(block * BLOCK_ROWS, BLOCK_ROWS)
+        filled = ct.sum((ct.gather(slots, slot) >= 0).astype(ct.int32))
+        zeros = _rounded(ct.zeros((ROWS, GROUP), x.dtype), values.dtype)
+        for step in range(filled // ROWS, BLOCK_ROWS // ROWS):
+            rank = indices(step * ROWS, ROWS)
+            for i in ct.static_iter(range(GROUPS)):
+                _store(
+                    values, scales, block * BLOCK_ROWS + rank, rank >= filled, first + i, zeros, K
+                )
 
 
 @tile_kernel(do_not_specialize="scales")

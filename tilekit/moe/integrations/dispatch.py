@@ -4,20 +4,35 @@ from typing import Any
 
 from ...arrays.torch_state import is_recorded, is_tensor, needs_op
 from ..activation import Activation
-from ..plans import gating, passes, routing
+from ..formats import format_of
+from ..plans import gating, grouped, passes, routing
 from ..plans.call import LAYER, Call, Operands
 
 
-def gate(logits: Any, top_k: Any, scoring: Any, renormalize: Any, stream: Any) -> tuple[Any, Any]:
+def gate(logits: Any, bias: Any, rule: gating.Rule, stream: Any) -> tuple[Any, Any]:
     if needs_op(logits):
         from . import torch_tracing
 
-        return torch_tracing.gate(logits, top_k, scoring, renormalize, stream)
+        return torch_tracing.gate(logits, bias, rule, stream)
     if is_recorded((logits,)):
         from . import torch_autograd
 
-        return torch_autograd.gate(logits, top_k, scoring, renormalize, stream)
-    return gating.forward(logits, top_k, scoring, renormalize, stream)
+        return torch_autograd.gate(logits, bias, rule, stream)
+    return gating.forward(logits, bias, rule, stream)
+
+
+def grouped_matmul(call: grouped.Call, stream: Any) -> Any:
+    if needs_op(call.rows):
+        from . import torch_tracing
+
+        return torch_tracing.grouped_matmul(call, stream)
+    if is_tensor(call.rows) and is_recorded(
+        (call.rows, *format_of(call.weights).arrays_of(call.weights))
+    ):
+        from . import torch_autograd
+
+        return torch_autograd.grouped_matmul(call, stream)
+    return grouped.forward(call, stream=stream).arrays["out"]
 
 
 def route(ids: Any, experts: Any, stream: Any = None) -> routing.Routes:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ...core import modes
 from ...ops import torch_op
-from ..plans import gating, passes
+from ..formats import format_of
+from ..plans import gating, grouped, passes
 from ..plans.call import Call, Operands
 from . import torch_passes
 
@@ -50,11 +51,15 @@ def _note_if_freed(buffer: "weakref.ref[Tensor]", gradients: Any) -> None:
         whole.grad_fn.metadata[_FREED] = True
 
 
-def gate(
-    logits: Tensor, top_k: int, scoring: str, renormalize: bool, stream: Any
-) -> tuple[Tensor, Tensor]:
+def gate(logits: Tensor, bias: Any, rule: gating.Rule, stream: Any) -> tuple[Tensor, Tensor]:
     with torch_op.made_current(stream, logits):
-        return _Gating.apply(logits, top_k, scoring, renormalize, stream)
+        return _Gating.apply(logits, (bias, rule, stream))  # in a tuple, the bias is no input
+
+
+def grouped_matmul(call: grouped.Call, stream: Any) -> Tensor:
+    torch_passes.refuse_frozen("weights", call.weights)
+    with torch_op.made_current(stream, call.rows):
+        return _GroupedMatmul.apply(call.rows, call.weights, call, stream)
 
 
 def forward_and_save(ctx: Any, call: Call, wanted: Sequence[bool], stream: Any) -> Tensor:
@@ -90,11 +95,12 @@ class _Experts(torch.autograd.Function):
 class _Gating(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, top_k: int, scoring: str, renormalize: bool, stream: Any
+        ctx: Any, logits: Tensor, rest: tuple[Any, gating.Rule, Any]
     ) -> tuple[Tensor, Tensor]:
-        ids, weights = gating.forward(logits, top_k, scoring, renormalize, stream)
+        ids, weights = gating.forward(logits, *rest)
         ctx.save_for_backward(logits, ids, weights)
-        ctx.options, ctx.modes = (scoring, renormalize), modes.current.get()
+        rule, ctx.modes = rest[1], modes.current.get()
+        ctx.options = rule.scoring, rule.renormalize, rule.scale
         return ids, weights
 
     @staticmethod
@@ -103,4 +109,22 @@ class _Gating(torch.autograd.Function):
         with torch_op.as_in_forward(ctx.modes):
             logits, ids, weights = ctx.saved_tensors
             gradient = gating.backward(logits, ids, weights, upstream, *ctx.options)
-        return gradient, None, None, None, None
+        return gradient, None
+
+
+class _GroupedMatmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weights: Any, call: grouped.Call, stream: Any) -> Tensor:
+        ctx.format, ctx.modes = format_of(weights), modes.current.get()
+        kept = rows if ctx.needs_input_grad[1] else None
+        ctx.save_for_backward(kept, call.ends, *ctx.format.arrays_of(weights))
+        return grouped.forward(call, stream=stream).arrays["out"]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        torch_op.refuse_second_order("tilekit.moe")
+        rows, ends, *arrays = ctx.saved_tensors
+        call = grouped.Call(rows, ctx.format.from_arrays(arrays), ends, True)
+        with torch_op.as_in_forward(ctx.modes):
+            found = torch_passes.grouped_backward(call, gradient, ctx.needs_input_grad[0])
+        return *found, None, None

@@ -144,14 +144,22 @@ def _unpack_shapes(arrays: list[Tensor], format: str, dtype: str, stream: int | 
 
 @torch_op.define(
     "moe_gate",
-    "(Tensor logits, SymInt top_k, str scoring, bool renormalize, SymInt? stream)"
+    "(Tensor logits, SymInt top_k, str scoring, bool renormalize, SymInt? stream,"
+    " Tensor? bias=None, SymInt groups=1, SymInt top_groups=1, float scale=1.0)"
     " -> (Tensor, Tensor)",
 )
 def _gate(
-    logits: Tensor, top_k: int, scoring: str, renormalize: bool, stream: int | None
+    logits: Tensor,
+    top_k: int,
+    scoring: str,
+    renormalize: bool,
+    stream: int | None,
+    bias: Tensor | None = None,
+    *rest: Any,
 ) -> tuple[Tensor, Tensor]:
     with torch_op.joined(stream, logits):
-        return gating.forward(logits, top_k, scoring, renormalize, stream, joined=True)
+        rule = gating.Rule(top_k, scoring, renormalize, *rest)
+        return gating.forward(logits, bias, rule, stream, joined=True)
 
 
 @_gate.register_fake
@@ -162,20 +170,21 @@ def _gate_shapes(logits: Tensor, top_k: int, *_: Any) -> tuple[Tensor, ...]:
 
 _gate_backward = torch_op.define(
     "moe_gate_backward",
-    "(Tensor logits, Tensor ids, Tensor weights, Tensor upstream, str scoring, bool renormalize)"
-    " -> Tensor",
+    "(Tensor logits, Tensor ids, Tensor weights, Tensor upstream, str scoring, bool renormalize,"
+    " float scale=1.0) -> Tensor",
 )(gating.backward)
 _gate_backward.register_fake(lambda logits, *_: logits.new_empty(logits.shape))
 
 
 def _save_gate(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.save_for_backward(inputs[0], *output)
-    ctx.options = inputs[2:4]
+    ctx.options = *inputs[2:4], *inputs[8:]
 
 
 def _differentiate_gate(ctx: Any, _: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     torch_op.refuse_second_order("tilekit.moe")
-    return _gate_backward(*ctx.saved_tensors, upstream, *ctx.options), None, None, None, None
+    gradient = _gate_backward(*ctx.saved_tensors, upstream, *ctx.options)
+    return gradient, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 _gate.register_autograd(_differentiate_gate, setup_context=_save_gate)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...errors import ArgumentError, CompilerError, RecompileError
 from ..formats import format_of
-from ..plans import passes
+from ..plans import grouped, passes
 from ..plans.call import LAYER, NAMES, Call, Operands
 
 
@@ -45,15 +45,29 @@ def backward(
     return gradients
 
 
+def grouped_backward(
+    call: grouped.Call, out_gradient: Tensor, wants_rows: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """The weights get a gradient if the call has its rows."""
+    arrays = grouped.backward(call, out_gradient.contiguous(), wants_rows).arrays
+    if (of_weights := arrays.get("weights_gradient")) is not None:
+        of_weights = of_weights if call.weights.is_contiguous() else of_weights.mT
+        of_weights = of_weights if out_gradient.shape[0] else of_weights.zero_()
+    return arrays.get("rows_gradient"), of_weights
+
+
 def refuse_frozen_formats(call: Call) -> None:
     given, names = call.operands, NAMES[call.kind]
-    stacks = (names.weights, given.weights), (names.down_weights, given.down_weights)
-    for name, weights in stacks if torch.is_grad_enabled() else ():
-        format = format_of(weights)
-        for part in () if format.is_trainable else format.parts:
-            if isinstance(array := getattr(weights, part), Tensor) and array.requires_grad:
-                raise ArgumentError(
-                    f"Argument `{name}.{part}` requires a gradient, and {format.name.upper()}"
-                    " weights have none. Call requires_grad_(False) on it, use torch.no_grad(), or"
-                    " train bfloat16 weights."
-                )
+    refuse_frozen(names.weights, given.weights)
+    refuse_frozen(names.down_weights, given.down_weights)
+
+
+def refuse_frozen(name: str, weights: Any) -> None:
+    format = format_of(weights)
+    for part in () if format.is_trainable or not torch.is_grad_enabled() else format.parts:
+        if isinstance(array := getattr(weights, part), Tensor) and array.requires_grad:
+            raise ArgumentError(
+                f"Argument `{name}.{part}` requires a gradient, and {format.name.upper()} weights"
+                " have none. Call requires_grad_(False) on it, use torch.no_grad(), or train"
+                " bfloat16 weights."
+            )

@@ -7,6 +7,7 @@ from ...kernel import tile_kernel
 from ..common.addressing import ZERO, indices, load_floats, segments, store_rows
 from ..common.chaining import follow_previous, wait_for_previous
 from ..common.configs import (
+    CONTIGUOUS,
     EVERY_BLOCK,
     PLAIN_BLOCKS,
     SORTED,
@@ -25,7 +26,15 @@ Part = tuple[int, int]
 
 
 @tile_kernel(
-    do_not_specialize=("weight_scales", "slots", "owners", "queue", "route_weights", "bias")
+    do_not_specialize=(
+        "weight_scales",
+        "slots",
+        "owners",
+        "queue",
+        "edges",
+        "route_weights",
+        "bias",
+    )
 )
 def grouped_gemm(
     x: ct.Array,
@@ -36,6 +45,7 @@ def grouped_gemm(
     slots: ct.Array,
     owners: ct.Array,
     queue: ct.Array | None,
+    edges: ct.Array | None,
     route_weights: ct.Array | None,
     bias: ct.Array | None,
     preactivations: ct.Array | None,
@@ -69,7 +79,13 @@ def grouped_gemm(
         view = array.tiled_view((part[1], size), padding_mode=ZERO, traversal_steps=(step, size))
         return view, m * (BM // step) + part[0] // step
 
-    def load_rows(m: int, k: int, part: Part, route: ct.Tile) -> ct.Tile:
+    def load_rows(m: int, k: int, part: Part, route: ct.Tile, span: tuple[int, int]) -> ct.Tile:
+        if ROUTES_PER_ROW == CONTIGUOUS:
+            if ct.static_eval(frontend.exporting.get() == "13.2"):
+                return ct.load(x.slice(0, *span), (0, k), (BM, BK), padding_mode=ZERO)
+            # It runs on into the next expert's rows, whose results are not stored.
+            rows = x.tiled_view((BM, BK), padding_mode=ZERO, traversal_steps=(1, BK))
+            return rows.load((span[0], k), latency=LATENCY)
         if ROUTES_PER_ROW == SORTED:
             view, row = in_slot_order(x, m, part, BK)
             return view.load((row, k), latency=LATENCY)
@@ -87,7 +103,9 @@ def grouped_gemm(
             acc = ct.extract(acc, (half, 0) if SWAP else (0, half), shape)
         return acc.reshape(shape)
 
-    def finish(at: GemmTile, part: Part, route: ct.Tile, acc: ct.Tile) -> None:
+    def finish(
+        at: GemmTile, part: Part, route: ct.Tile, span: tuple[int, int], acc: ct.Tile
+    ) -> None:
         m, n, active = at.m, at.n, at.is_active
         halves = tuple(half_of(acc, half, part[1]) for half in ct.static_iter(range(HALVES)))
         if preactivations is not None:
@@ -109,6 +127,9 @@ def grouped_gemm(
             result = in_planes(result) if config.out_in_planes else result
             view, row = in_slot_order(out, m, part, width)
             view.store((row, n), result)
+        elif edges is not None:
+            if span[0] < span[1]:
+                ct.store(out.slice(0, *span), (0, n), result)
         else:
             offsets, mask = segments(route, route >= 0, n, width, N)
             out.get_raw_memory().store_offset(offsets, result, mask=mask)
@@ -133,6 +154,11 @@ def grouped_gemm(
             ct.gather(slots, indices(m * BM + part[0], part[1]), check_bounds=False)
             for part in ct.static_iter(parts)
         )
+        span = 0, 0
+        if ROUTES_PER_ROW == CONTIGUOUS or edges is not None:
+            span = max(ct.gather(slots, m * BM, check_bounds=False), 0), x.shape[0]
+            if edges is not None:
+                span = span[0], ct.gather(edges, 2 * expert + 1)
         accs = tuple(
             ct.zeros((BN, part[1]) if SWAP else (part[1], BN), ct.float32)
             for part in ct.static_iter(parts)
@@ -146,7 +172,8 @@ def grouped_gemm(
             terms = at.by_column(load_floats(bias, expert * (HALVES * N) + row, active & exists))
         for k in range(ct.where(active, ct.cdiv(K, BK), 0)):
             rows = tuple(
-                load_rows(m, k, parts[i], routes[i]) for i in ct.static_iter(range(len(parts)))
+                load_rows(m, k, parts[i], routes[i], span)
+                for i in ct.static_iter(range(len(parts)))
             )
             w = format.load(at, k)
             accs = tuple(
@@ -155,13 +182,13 @@ def grouped_gemm(
             )
         for i in ct.static_iter(range(len(parts))):
             acc = format.scaled(at, row, exists, accs[i])
-            finish(at, parts[i], routes[i], acc if bias is None else acc + terms)
+            finish(at, parts[i], routes[i], span, acc if bias is None else acc + terms)
 
     if config.share == EVERY_BLOCK:
         used = ct.gather(owners, owners.shape[0] - 1, check_bounds=False)
     else:
         used = ct.gather(queue, 0 if config.share == PLAIN_BLOCKS else 1, check_bounds=False)
-    if tiles.persistent and ROUTES_PER_ROW == SORTED and config.sorted_out:
+    if tiles.persistent and ROUTES_PER_ROW <= SORTED and (config.sorted_out or edges is not None):
         for tile in range(ct.bid(0), used * columns, ct.num_blocks(0)):
             compute(tile, used)
     elif tiles.persistent:

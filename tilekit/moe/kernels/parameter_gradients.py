@@ -40,7 +40,8 @@ def order_runs(edges: ct.Array, runs: ct.Array) -> None:
     """
 
     def count_of(expert: ct.Tile) -> ct.Tile:
-        return ct.gather(edges, 2 * expert + 1, padding_value=-1) - ct.gather(edges, 2 * expert)
+        own = ct.gather(edges, 2 * expert + 1) - ct.gather(edges, 2 * expert)
+        return ct.where(expert < runs.shape[0], own, -1)
 
     expert = indices(ct.bid(0) * RUNS_PER_BLOCK, RUNS_PER_BLOCK)
     count, ahead = count_of(expert), ct.zeros((RUNS_PER_BLOCK, _RIVALS), ct.int32)
@@ -66,7 +67,7 @@ def weight_gradient(
     runs: ct.Array,
     config: ct.Constant[WeightGradientConfig],
 ) -> None:
-    """`out[expert]` is `left.T @ right` over the expert's slots, whose padding holds zeros."""
+    """`out[expert]` is `left.T @ right` over the expert's rows."""
     tiles = config.tiles
     BM, BN, BK = config.rows, tiles.columns, tiles.depth
     height, columns = ct.cdiv(config.m, BM), ct.cdiv(config.n, BN)
@@ -80,9 +81,12 @@ def weight_gradient(
         else:
             m, n = within // columns, within % columns
         acc = ct.zeros((BM, BN), ct.float32)
-        for k in range(first // BK, ct.cdiv(first + count, BK)):
-            a = ct.load(left, (k, m), (BK, BM), padding_mode=ZERO)
-            b = ct.load(right, (k, n), (BK, BN), padding_mode=ZERO)
+        start = first // BK if config.is_padded else 0
+        lefts = left if config.is_padded else left.slice(0, first, first + count)
+        rights = right if config.is_padded else right.slice(0, first, first + count)
+        for k in range(start, start + ct.cdiv(count, BK)):
+            a = ct.load(lefts, (k, m), (BK, BM), padding_mode=ZERO)
+            b = ct.load(rights, (k, n), (BK, BN), padding_mode=ZERO)
             acc = ct.mma(a.transpose(), b, acc)
         ct.store(out, (expert, m, n), acc.astype(out.dtype).reshape((1, BM, BN)))
 

@@ -19,7 +19,7 @@ from ..common.addressing import ZERO, Int
 from ..common.chaining import follow_previous
 from ..common.configs import TALL_ROWS
 
-CHUNK = 128
+CHUNK, CUT_BLOCKS = 128, 8
 SCAN_ROWS, SCAN_COLUMNS = 256, 8
 _TALL_SHARE = 5
 _FILL = 1024
@@ -185,3 +185,47 @@ def place_routes(
         ct.scatter(owners, owners.shape[0] - 1, ct.sum(blocks))
     if queue is not None:
         _enqueue(queue, totals, first, blocks, ROWS)
+
+
+@tile_kernel(do_not_specialize=("ends", "slots", "owners", "edges", "routes"), num_worker_warps=4)
+def cut_into_blocks(
+    ends: ct.Array,
+    slots: ct.Array,
+    owners: ct.Array,
+    edges: ct.Array,
+    routes: int,
+    ROWS: Int,
+    BUCKETS: Int,
+) -> None:
+    """The tables of routes that are sorted already. Those past the last end are inactive.
+
+    Bucket `b` has the routes from `edges[2 * b]` up to `edges[2 * b + 1]`. An end counts as no less
+    than any before it, and no more than `routes`.
+    """
+    follow_previous()
+    bucket = ct.arange(BUCKETS, dtype=ct.int32)
+
+    def end_of(own: ct.Tile) -> ct.Tile:
+        given = ct.where(own < ends.shape[0], ct.gather(ends, own), routes)
+        return ct.scan(min(max(given, 0), routes).astype(ct.int32), 0, max, 0)
+
+    first, last = end_of(bucket - 1), end_of(bucket)
+    blocks = ct.cdiv(last - first, ROWS)
+    after, block = (
+        ct.cumsum(blocks, 0),
+        ct.bid(0) * CUT_BLOCKS + ct.arange(CUT_BLOCKS, dtype=ct.int32),
+    )
+    is_its = (block[:, None] >= (after - blocks)[None, :]) & (block[:, None] < after[None, :])
+
+    def of_its_bucket(values: ct.Tile) -> ct.Tile:
+        return ct.sum(ct.where(is_its, values[None, :], 0), axis=1, keepdims=True)
+
+    slot = block[:, None] * ROWS + ct.arange(ROWS, dtype=ct.int32)[None, :]
+    route = slot + of_its_bucket(first - (after - blocks) * ROWS)
+    ct.scatter(slots, slot, ct.where(route < of_its_bucket(last), route, -1))
+    is_block = block[:, None] < owners.shape[0] - 1
+    ct.scatter(owners, block[:, None], of_its_bucket(bucket + 1) - 1, mask=is_block)
+    if ct.bid(0) == 0:
+        ct.scatter(owners, owners.shape[0] - 1, ct.sum(blocks))
+        ct.scatter(edges, 2 * bucket, first)
+        ct.scatter(edges, 2 * bucket + 1, last)

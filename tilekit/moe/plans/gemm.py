@@ -6,7 +6,7 @@ from ...core.backend import LARGEST_GRID
 from ...kernel import TileKernel
 from ...ops.plan import Named, Plan, tall_grid
 from ..activation import Activation
-from ..common.configs import EVERY_BLOCK, PLAIN_BLOCKS, TALL_BLOCKS, GemmConfig, Tiles
+from ..common.configs import CONTIGUOUS, EVERY_BLOCK, PLAIN_BLOCKS, TALL_BLOCKS, GemmConfig, Tiles
 from ..common.sorting import BLOCK_TABLES
 from ..formats import Stack
 from ..kernels import rows as row_kernels
@@ -16,6 +16,7 @@ from ..tiles.problem import Problem
 from .routed import Gemm, RoutedPlan
 
 _SUM_TOKENS, _SUM_WIDTH = 4, 256
+_FEWEST_SLICED = 128
 
 
 def spread(
@@ -55,6 +56,7 @@ def grouped(
     as_stored = (k, *axes) if stack.transposed else (*axes, k)
     format, architecture = stack.format, plan.machine.architecture
     weights = format.arrays(plan, stack, experts, *as_stored)
+    edges = Named("edges") if routes_per_row == CONTIGUOUS and rows >= _FEWEST_SLICED else None
     x, x_scales, routes_per_row = format.prepare_rows(plan, plan.sorting, x, routes_per_row)
     layout = (
         n,
@@ -75,7 +77,7 @@ def grouped(
         assert tiles, problem
         most = min(blocks // 2, experts + 1) if share == TALL_BLOCKS else blocks
         kernel, tiles, grid = spread(plan, grouped_gemm, tiles, count_tiles(problem, tiles, most))
-        tables = *BLOCK_TABLES, None if share == EVERY_BLOCK else Named("queue")
+        tables = *BLOCK_TABLES, None if share == EVERY_BLOCK else Named("queue"), edges
         arrays = x, x_scales, *weights, out, *tables, scales, bias, preactivations
         early = tiles.chained or share != EVERY_BLOCK
         plan.launch(kernel, (grid,), *arrays, format, config, tiles, early=early)

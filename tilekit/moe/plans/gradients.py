@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ...core.backend import LARGEST_GRID, LARGEST_GRID_SIDE
 from ...ops.plan import Named, Spec, tall_grid
 from ..activation import Activation
-from ..common.configs import SORTED, RouteGradientConfig, WeightGradientConfig
+from ..common.configs import FULL_ROWS, SORTED, RouteGradientConfig, WeightGradientConfig
 from ..common.sorting import BLOCK_TABLES
 from ..formats import Stack
 from ..kernels import parameter_gradients, rows
@@ -28,6 +28,8 @@ class BackwardPass:
     route_weights_dtype: str
     wanted: Collection[str]
     """The arguments whose gradients are computed. `x_gradient` receives that of `x`."""
+    is_padded: bool = True
+    """Otherwise the rows are not in slots: the experts' follow on, between the plan's `edges`."""
 
     @property
     def has_narrow_range(self) -> bool:
@@ -121,12 +123,12 @@ class BackwardPass:
         operands = (x, gradient) if stack.transposed else (gradient, x)
         m, n = (plan.arrays[operand].shape[1] for operand in operands)
         height, tiles = shipped.for_weight_gradient(
-            plan.machine.architecture, plan.sorting.rows, m, n
+            plan.machine.architecture, plan.sorting.rows if self.is_padded else FULL_ROWS, m, n
         )
         count = experts * -(-m // height) * -(-n // tiles.columns)
         kernel, tiles, grid = gemm.spread(plan, parameter_gradients.weight_gradient, tiles, count)
         out = plan.array(f"{stack.name}_gradient", self.dtype, experts, m, n)
-        config = WeightGradientConfig(m, n, height, tiles)
+        config = WeightGradientConfig(m, n, height, tiles, self.is_padded)
         plan.launch(kernel, (grid,), *operands, out, self._runs(), config, early=False)
 
     def bias_gradient(self, name: str, bias: Spec, gradient: Named, scales: Named | None) -> None:
@@ -140,9 +142,10 @@ class BackwardPass:
         plan, experts = self.plan, self.plan.experts
         if "runs" not in plan.arrays:
             grid, sorting = (-(-experts // parameter_gradients.RUNS_PER_BLOCK),), plan.sorting
-            edges = plan.workspace("edges", "int32", 2 * experts)
-            args = *BLOCK_TABLES, edges, sorting.rows, sorting.slots.bit_length()
-            plan.launch(parameter_gradients.find_runs, grid, *args, early=False)
+            if self.is_padded:
+                edges = plan.workspace("edges", "int32", 2 * experts)
+                args = *BLOCK_TABLES, edges, sorting.rows, sorting.slots.bit_length()
+                plan.launch(parameter_gradients.find_runs, grid, *args, early=False)
             runs = plan.workspace("runs", "int32", experts, 3)
-            plan.launch(parameter_gradients.order_runs, grid, edges, runs, early=False)
+            plan.launch(parameter_gradients.order_runs, grid, Named("edges"), runs, early=False)
         return Named("runs")

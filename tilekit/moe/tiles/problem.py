@@ -46,7 +46,7 @@ class Problem(NamedTuple):
             "interleaved": config.is_interleaved,
             "transposed": config.transposed,
             **dict.fromkeys(format.traits, True),
-            "gathered": config.routes_per_row != SORTED,
+            "gathered": config.routes_per_row > SORTED,
             "scattered": not config.sorted_out,
             "few blocks": _has_few_blocks(config, blocks * height),
             "keeps preactivations": keeps_preactivations,
