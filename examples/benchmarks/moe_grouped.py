@@ -1,4 +1,4 @@
-"""grouped_matmul, forward and backward, beside torch._grouped_mm, with a new row count at each call.
+"""grouped_matmul and its gradients, beside torch._grouped_mm, with a new row count at each call.
 
 Both sides are eager. A time is the mean over the calls, in microseconds, host and GPU together.
     python moe_grouped.py [model ...]

@@ -32,6 +32,10 @@ class Tiles:
     """It starts while the kernel ahead of it still runs. That slows a persistent one down."""
     serial: bool = False
     """Where each step has sums of its own, they are added up before the next step begins."""
+    separate: bool = False
+    """A persistent loop over tiles stays apart from the loop over steps, which tileiras merges."""
+    unroll: int = 1
+    """So many steps are loaded together. It serves where tileiras will not load a step ahead."""
 
 
 @dataclass(frozen=True)

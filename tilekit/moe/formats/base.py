@@ -12,7 +12,7 @@ from ...arrays.torch_state import needs_op
 from ...ops.plan import Named, Plan, Spec
 from ..activation import Activation
 from ..common.addressing import load_floats
-from ..common.configs import TALL_BLOCKS, GemmConfig
+from ..common.configs import TALL_BLOCKS, GemmConfig, Tiles
 from ..common.sorting import Sorting
 from .loading import GemmTile, VectorRows
 
@@ -65,7 +65,7 @@ class Format:
     is_trainable: ClassVar[bool] = False
     bits: ClassVar[int] = 16
     plain_scale_byte: ClassVar[int] = 0
-    """Scales that kernels see as integers are this byte over and over, while tiles are tuned."""
+    """Scales that kernels see as bytes all hold this, while tiles are tuned."""
     most_vector_weights: ClassVar[float] = math.inf
     """With more to multiply in a decoding step, tensor cores are faster."""
 
@@ -120,6 +120,13 @@ class Format:
         """The rows that the GEMM takes, their scales, and their `routes_per_row`."""
         return x, None, routes_per_row
 
+    def prepare_scales(
+        self, plan: Plan, sorting: Sorting, scales: tuple[Named, ...], *shape: int
+    ) -> tuple[tuple[Named | None, ...], Named | None]:
+        """Those that the GEMM picks from, and those that it loads in tiles, as it does weights of
+        that `shape`. Only the second kind's alignment is known to the compiler."""
+        return scales, None
+
     def check_activation(self, name: str, activation: Activation) -> None:
         """Of a layer's first projection."""
 
@@ -158,9 +165,20 @@ class Format:
 
     # In the GEMM
 
+    def steps_with_scales(self, tiles: Tiles) -> int | None:
+        """How many steps `preload_scales` serves, if not all."""
+        return None
+
+    def preload_scales(self, at: GemmTile, k: int) -> ct.Tile | None:
+        """For the steps from `k` on."""
+        return None
+
     def load(self, at: GemmTile, k: int) -> ct.Tile:
-        """The weights of step `k`, as `multiply` takes them."""
         return at.load_elements(k)
+
+    def decode(self, at: GemmTile, k: int, stored: ct.Tile, scales: Any) -> ct.Tile:
+        """The weights of step `k`, as `multiply` takes them."""
+        return stored
 
     def multiply(
         self, at: GemmTile, k: int, route: ct.Tile, rows: ct.Tile, w: ct.Tile, acc: ct.Tile

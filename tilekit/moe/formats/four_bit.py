@@ -17,16 +17,19 @@ from ...ops.plan import Named, Plan, Spec, tall_grid
 from ..common import checks, planes
 from ..common.addressing import ZERO, Int, indices, load_rows, row_group, store_rows
 from ..common.chaining import follow_previous
-from ..common.configs import SORTED, GemmConfig
+from ..common.configs import FULL_ROWS, SORTED, GemmConfig, Tiles, power_of_two
 from ..common.planes import PERIOD, RUN
-from ..common.sorting import Sorting
+from ..common.sorting import BLOCK_TABLES, Sorting
 from .base import Format, Stack
 from .loading import GemmTile
 
 WORD = 8
 """The weights in a uint32."""
 _WORD_BYTES = 4
-_ORDERED_ROWS = 8
+_ORDERED_ROWS, _PADDED_TILE = 16, 8192
+_PRELOADED_BYTES, _MOST_PRELOADS = 16 << 10, 8
+_LEAST_SORTED_HEIGHT = 2048
+"""With so many columns, full blocks gain more from TMA than a sorted copy of the input costs."""
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,6 @@ class FourBit(Format):
     k: int
     group: int
     scales_dtype: str
-    scales_in_words: bool
-    """tileiras fetches whole words ahead of their step, and nothing smaller."""
-    has_long_scales: bool
     is_reversed: bool
     global_scales: int = 0
     """How many an expert has."""
@@ -121,16 +121,12 @@ class FourBit(Format):
     def of(cls, stack: Stack) -> Self:
         (_, height, k), (scales, *others) = stack.shape, stack.scales
         height, k = (k, height) if stack.is_reversed else (height, k)
-        count, itemsize = math.prod(scales.shape), dtypes.ITEMSIZES[scales.dtype]
-        words, rest = divmod(count * itemsize, _WORD_BYTES)
-        is_whole = scales.alignment == ALIGNMENT and not rest and words <= checks.I32_MAX
+        itemsize = dtypes.ITEMSIZES[scales.dtype]
         return cls(
             height,
             k,
             group=k // scales.shape[2],
             scales_dtype="uint8" if itemsize == 1 else scales.dtype,  # not every GPU has FP8
-            scales_in_words=is_whole and itemsize < _WORD_BYTES,
-            has_long_scales=count > checks.I32_MAX,
             is_reversed=stack.is_reversed,
             global_scales=sum(math.prod(own.shape[1:]) for own in others),
         )
@@ -139,11 +135,37 @@ class FourBit(Format):
         names, (scales, *others) = self.names_for(stack.name), stack.scales
         *outer, k = shape or stack.shape
         seen = Spec(scales.shape, self.scales_dtype, scales.alignment)
-        if self.scales_in_words:
-            words = math.prod(scales.shape) * dtypes.ITEMSIZES[scales.dtype] // _WORD_BYTES
-            seen = Spec((words,), "uint32")
         own = (*map(plan.array, names[1:], (seen, *others)),)
         return plan.array(names[0], stack.values, *outer, k // WORD), own
+
+    @property
+    def scales_whole_rows(self) -> bool:
+        """Whether the scales wait for the finished sums."""
+        return False
+
+    @property
+    def _preloads_scales(self) -> bool:
+        return not (self.is_reversed or self.scales_whole_rows)
+
+    def prepare_scales(
+        self, plan: Plan, sorting: Sorting, scales: tuple[Named, ...], *shape: int
+    ) -> tuple[tuple[Named | None, ...], Named | None]:
+        """Only TMA puts them where a step can pick its own, and TMA needs aligned rows."""
+        if not self._preloads_scales:
+            return scales, None
+        (experts, *rows, _), spec, groups = shape, plan.arrays[scales[0]], self.k // self.group
+        padded = groups + -groups % (ALIGNMENT // dtypes.ITEMSIZES[spec.dtype])
+        own = plan.array(scales[0], spec, experts, *rows, groups)
+        if padded != groups or spec.alignment != ALIGNMENT:
+            shape = min(sorting.blocks, experts), *rows, padded
+            given, own = own, plan.workspace(f"padded {own}", spec.dtype, *shape)
+            width = min(power_of_two(padded), _PADDED_TILE)
+            tiles = -(-self.height // (_PADDED_TILE // width)) * -(-padded // width)
+            grid = tall_grid(tiles, sorting.blocks, 1)
+            plan.launch(
+                pad_scales, grid, given, own, Named("owners"), self.height, groups, padded, width
+            )
+        return (None, *scales[1:]), own
 
     @property
     def takes_planes(self) -> bool:
@@ -154,7 +176,15 @@ class FourBit(Format):
     ) -> tuple[Named, Named | None, int]:
         if self.is_reversed or routes_per_row == SORTED:
             return x, None, routes_per_row
-        return rows_in_planes(plan, x), None, routes_per_row
+        (height, k), dtype = plan.arrays[x].shape, plan.arrays[x].dtype
+        is_tall = sorting.rows == FULL_ROWS and self.height >= _LEAST_SORTED_HEIGHT
+        is_sorted = is_tall and routes_per_row > SORTED
+        height = sorting.slots if is_sorted else height
+        out = plan.workspace(f"{x}_in_planes", dtype, height, planes.padded(k))
+        grid = tall_grid(planes.padded(k) // PERIOD, height, _ORDERED_ROWS)
+        order = (*BLOCK_TABLES, routes_per_row) if is_sorted else (None, None, 1)
+        plan.launch(order_in_planes, grid, x, out, *order, k)
+        return out, None, SORTED if is_sorted else routes_per_row
 
     @property
     def traits(self) -> tuple[str, ...]:
@@ -177,51 +207,63 @@ class FourBit(Format):
 
     # In a kernel
 
+    def steps_with_scales(self, tiles: Tiles) -> int | None:
+        """tileiras would wait for a step's scales within the step, so they come in bulk."""
+        if not self._preloads_scales:
+            return None
+        steps = -(-self.k // tiles.depth)
+        step_bytes = tiles.depth // self.group * dtypes.ITEMSIZES[self.scales_dtype]
+        most = max(_PRELOADED_BYTES // (tiles.columns * step_bytes), -(-steps // _MOST_PRELOADS))
+        return power_of_two(max(min(steps, most), ALIGNMENT // step_bytes))
+
+    def preload_scales(self, at: GemmTile, k: int) -> ct.Tile | None:
+        STEPS = ct.static_eval(self.steps_with_scales(at.tiles))
+        if STEPS is None:
+            return None
+        own = ct.where(at.tiled_scales.shape[0] < at.weights.shape[0], at.m, at.expert)
+        own, n = ct.where(at.is_active, own, 0), ct.where(at.is_active, at.n, 0)
+        return at.load_from(
+            at.tiled_scales, own, n, k // STEPS, STEPS * at.tiles.depth // self.group
+        )
+
     def load(self, at: GemmTile, k: int) -> ct.Tile:
-        BN, BK = at.tiles.columns, at.tiles.depth
         if self.is_reversed:
-            own = self.dequantized(at.weights, at.scales, at.expert, (k, at.n), (BK, BN))
-            return own.astype(at.x_dtype).transpose()
-        PERIODS = BK // PERIOD
-        words = ct.permute(at.load_elements(k, WORD).reshape((BN, PERIODS, 4, 4)), (0, 1, 3, 2))
+            shape = at.tiles.depth, at.tiles.columns
+            return self.dequantized(at.weights, at.scales, at.expert, (k, at.n), shape)
+        return at.load_from(at.weights, at.expert, at.n, k, at.tiles.depth // WORD)
+
+    def decode(self, at: GemmTile, k: int, stored: ct.Tile, scales: Any) -> ct.Tile:
+        if self.is_reversed:
+            return stored.astype(at.x_dtype).transpose()
+        BN, BK = at.tiles.columns, at.tiles.depth
+        PERIODS, GROUPS = BK // PERIOD, max(1, BK // self.group)
+        words = ct.permute(stored.reshape((BN, PERIODS, 4, 4)), (0, 1, 3, 2))
         a, b, c, d = self.planes_of(words.reshape((BN, PERIODS, 16)), at.x_dtype)
         pairs = ct.cat((ct.cat((a, b), 2), ct.cat((c, d), 2)), 2).reshape((BN, BK // 2))
-        # A run has one scale or two. They are fetched in the order of the threads that use them.
-        PER_RUN = 2 if self.group < RUN else 1
-        lane = indices(0, PERIODS * PER_RUN * 4)
-        run = k * (BK // RUN) + lane // (4 * PER_RUN) * 4 + lane % 4
-        group = (
-            run * PER_RUN + lane // 4 % PER_RUN if PER_RUN > 1 else run // max(1, self.group // RUN)
-        )
-        group = group if self.k % BK == 0 else min(group, self.k // self.group - 1)
-        row, _ = at.rows_of_expert(indices(0, BN))
-        scales = self.load_scales(at.scales, at.expert, row, group, at.tiles.latency)
 
         def spread(own: ct.Tile) -> ct.Tile:
+            PER_RUN, RUNS = max(1, RUN // self.group), max(1, self.group // RUN)
+            wide = ct.broadcast_to(own[:, :, None], (BN, GROUPS, RUNS))
+            by_run = ct.permute(wide.reshape((BN, PERIODS, 4, PER_RUN)), (0, 1, 3, 2))
             shape = BN, PERIODS, 4, PER_RUN, 4 // PER_RUN, 4, 2
-            wide = ct.broadcast_to(own.reshape((BN, PERIODS, 1, PER_RUN, 1, 4, 1)), shape)
-            return wide.reshape((BN, BK))
+            wider = ct.broadcast_to(by_run.reshape((BN, PERIODS, 1, PER_RUN, 1, 4, 1)), shape)
+            return wider.reshape((BN, BK))
 
-        return self.scaled_pairs(pairs, scales, spread, at.x_dtype)
+        own = (
+            None
+            if scales is None
+            else ct.extract(scales, (0, k % (scales.shape[1] // GROUPS)), (BN, GROUPS))
+        )
+        return self.scaled_pairs(pairs, own, spread, at.x_dtype)
 
     def load_scales(
-        self, scales: tuple[ct.Array, ...], expert: int, row: Any, group: Any, latency: Any = None
+        self, scales: tuple[ct.Array, ...], expert: int, row: Any, group: Any
     ) -> ct.Tile:
         """As they are stored, [rows, groups]. A row past the last reads the last."""
-        GROUPS, memory = self.k // self.group, scales[0].get_raw_memory()
-        start = ct.astype(expert, ct.int64) if self.has_long_scales else expert
-        start = (start * self.height + min(row, self.height - 1)) * GROUPS
-        offset = ct.expand_dims(start, 1) + group[None, :]
-        if not self.scales_in_words:
-            return memory.load_offset(offset, latency=latency)
-        BITS, SHIFT = (8, 2) if self.scales_dtype == "uint8" else (16, 1)
-        word = memory.load_offset(offset >> SHIFT, latency=latency)
-        place = group[None, :] if GROUPS % (32 // BITS) == 0 else offset
-        own = word >> ((place & (32 // BITS - 1)) * BITS).astype(ct.uint32)
-        if self.scales_dtype == "uint8":
-            return own & 0xFF
-        dtype = ct.bfloat16 if self.scales_dtype == "bfloat16" else ct.float16
-        return ct.bitcast(own.astype(ct.uint16), dtype)
+        GROUPS, start = self.k // self.group, ct.astype(expert, ct.int64) * self.height
+        start = (start + ct.minimum(row, self.height - 1)) * GROUPS
+        offsets, exists = start[:, None] + group[None, :], (group < GROUPS)[None, :]
+        return scales[0].get_raw_memory().load_offset(offsets, mask=exists)
 
     def dequantized(
         self,
@@ -236,7 +278,7 @@ class FourBit(Format):
         words = ct.load(weights, (expert, *index), (1, ROWS, WORDS), padding_mode=ZERO)
         codes = words.reshape((ROWS, WORDS, 1)) >> nibble_shifts() & 0xF
         row, word = indices(index[0] * ROWS, ROWS), indices(index[1] * WORDS, WORDS)
-        group = min(word, self.k // WORD - 1) // (self.group // WORD)
+        group = word // (self.group // WORD)
         own = self.scales_of(self.load_scales(scales, expert, row, group))
         values, factors = self.values_of(codes) * own[:, :, None], self.factors(scales, expert, row)
         return (values if factors is None else values * factors[:, None, None]).reshape(shape)
@@ -258,18 +300,50 @@ def as_halves(pairs: ct.Tile, dtype: ct.DType) -> ct.Tile:
     return flat.reshape((pairs.shape[0], 2 * pairs.shape[1]))
 
 
-def rows_in_planes(plan: Plan, x: Named) -> Named:
-    (height, k), dtype = plan.arrays[x].shape, plan.arrays[x].dtype
-    out = plan.workspace(f"{x}_in_planes", dtype, height, planes.padded(k))
-    grid = tall_grid(planes.padded(k) // PERIOD, height, _ORDERED_ROWS)
-    plan.launch(order_in_planes, grid, x, out, k, _ORDERED_ROWS)
-    return out
-
-
-@tile_kernel(num_worker_warps=4)
-def order_in_planes(x: ct.Array, out: ct.Array, K: Int, ROWS: Int) -> None:
+@tile_kernel(do_not_specialize=("slots", "owners"), num_worker_warps=4)
+def order_in_planes(
+    x: ct.Array,
+    out: ct.Array,
+    slots: ct.Array | None,
+    owners: ct.Array | None,
+    ROUTES_PER_ROW: Int,
+    K: Int,
+) -> None:
+    """With `slots`, the results are in slot order, with zeros for the padding of used blocks."""
     follow_previous()
-    row = indices(row_group() * ROWS, ROWS)
-    values = load_rows(x, row, row < x.shape[0], ct.bid(0), PERIOD, K)
-    N = ct.cdiv(K, PERIOD) * PERIOD
-    store_rows(out, row, row < x.shape[0], ct.bid(0), planes.in_planes(values), N)
+    row = indices(row_group() * _ORDERED_ROWS, _ORDERED_ROWS)
+    source, live = row, row < x.shape[0]
+    if slots is not None:
+        route = ct.gather(slots, row, padding_value=-1)
+        if row_group() // (FULL_ROWS // _ORDERED_ROWS) >= ct.gather(owners, owners.shape[0] - 1):
+            return
+        source, live = max(route, 0) // ROUTES_PER_ROW, route >= 0
+    values = planes.in_planes(load_rows(x, source, live, ct.bid(0), PERIOD, K))
+    store_rows(out, row, row < out.shape[0], ct.bid(0), values, ct.cdiv(K, PERIOD) * PERIOD)
+
+
+@tile_kernel(do_not_specialize="owners", num_worker_warps=4)
+def pad_scales(
+    scales: ct.Array,
+    out: ct.Array,
+    owners: ct.Array,
+    HEIGHT: Int,
+    GROUPS: Int,
+    PADDED: Int,
+    WIDTH: Int,
+) -> None:
+    """Copies those of the experts in use. `out` is by expert, or if it is too short by block."""
+    # It needs nothing from the kernel ahead of it, and need only not end before it.
+    block, ROWS, across = row_group(), _PADDED_TILE // WIDTH, ct.cdiv(PADDED, WIDTH)
+    expert = ct.gather(owners, block, mask=block < owners.shape[0] - 1, padding_value=-1)
+    is_by_block = out.shape[0] < scales.shape[0]
+    is_first = is_by_block | (ct.gather(owners, block - 1, padding_value=-1) != expert)
+    is_used = (expert >= 0) & (expert < scales.shape[0])
+    if is_used & is_first:
+        row, column = indices(ct.bid(0) // across * ROWS, ROWS), ct.bid(0) % across
+        source = expert.astype(ct.int64) * HEIGHT + row
+        target = ct.where(is_by_block, block, expert).astype(ct.int64) * HEIGHT + row
+        values = load_rows(scales, source, row < HEIGHT, column, WIDTH, GROUPS)
+        store_rows(out, target, row < HEIGHT, column, values, PADDED)
+    if (ct.bid(0) == 0) & (block == 0):
+        follow_previous()

@@ -1,7 +1,7 @@
 """Rounds weights to any 4-bit format, and widens them again."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import cuda.tile as ct
@@ -104,7 +104,6 @@ class Pack(Operation):
     def fill(self, plan: Plan, tokens: int) -> None:
         (experts, n, k), format = self.out.shape, self.out.format
         assert isinstance(format, FourBit)
-        format = replace(format, scales_in_words=False)
         stored = (experts, k, n) if self.transposed else (experts, n, k)
         weights, (values, scales) = (
             plan.array("weights", self.weights, *stored),

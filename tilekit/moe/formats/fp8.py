@@ -142,9 +142,8 @@ class Fp8(Format):
         """A step has one scale for each column, and one for each row of a rounded input."""
         return depth == GROUP or (depth < GROUP and (k <= depth or not self.rounds_input))
 
-    def load(self, at: GemmTile, k: int) -> ct.Tile:
-        w = at.load_elements(k)
-        return w if self.rounds_input else self._widened(at, k, w).astype(at.x_dtype)
+    def decode(self, at: GemmTile, k: int, stored: ct.Tile, scales: Any) -> ct.Tile:
+        return stored if self.rounds_input else self._widened(at, k, stored).astype(at.x_dtype)
 
     def multiply(
         self, at: GemmTile, k: int, route: ct.Tile, rows: ct.Tile, w: ct.Tile, acc: ct.Tile

@@ -41,7 +41,7 @@ class Int4Weights(FourBitWeights):
 @dataclass(frozen=True)
 class Int4(FourBit):
     name, public_class, parts = "int4", Int4Weights, ("packed", "scales")
-    own_dtypes, plain_scale_byte, largest = ("int32", "uint32"), 0x3C, 7.5
+    own_dtypes, largest = ("int32", "uint32"), 7.5
 
     @classmethod
     def check(cls, name: str, weights: Any, dtypes: tuple[str, ...]) -> tuple[Stack, list[View]]:
@@ -65,6 +65,10 @@ class Int4(FourBit):
         *rows, k = shape
         return [Spec((*rows, k // WORD), "int32"), Spec((*rows, k // (group or k)), dtype)]
 
+    @property
+    def scales_whole_rows(self) -> bool:
+        return self.group == self.k
+
     def planes_of(self, words: ct.Tile, dtype: ct.DType) -> tuple[ct.Tile, ...]:
         """A nibble becomes the last bits of a float whose last bit counts ones."""
         ones = 0x43004300 if dtype == ct.bfloat16 else 0x64006400
@@ -74,7 +78,7 @@ class Int4(FourBit):
         self, pairs: ct.Tile, scales: ct.Tile, spread: Any, dtype: ct.DType
     ) -> ct.Tile:
         values = as_halves(pairs, dtype) - ((128 if dtype == ct.bfloat16 else 1024) + _OFFSET)
-        if self.group == self.k:
+        if scales is None:
             return values
         if scales.dtype == dtype:
             return values * spread(scales)
@@ -84,7 +88,7 @@ class Int4(FourBit):
         return values * spread(high) + values * spread(low)
 
     def scaled(self, at: GemmTile, row: Any, exists: Any, acc: ct.Tile) -> ct.Tile:
-        if self.is_reversed or self.group != self.k:
+        if self.is_reversed or not self.scales_whole_rows:
             return acc
         expert, first = ct.where(at.is_active, at.expert, 0), ct.zeros((1,), ct.int32)
         own = self.scales_of(self.load_scales(at.scales, expert, row, first)).reshape(row.shape)

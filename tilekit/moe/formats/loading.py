@@ -15,6 +15,7 @@ class GemmTile:
 
     weights: ct.Array
     scales: tuple[ct.Array, ...]
+    tiled_scales: Any
     x_scales: Any
     """What the format's `prepare_rows` gave."""
     x_dtype: ct.DType
@@ -49,10 +50,13 @@ class GemmTile:
             exists = column < N
         return row, True if N % width == 0 and config.out_columns == N else exists
 
-    def load_elements(self, k: int, PACKED: int = 1) -> ct.Tile:
-        """Step `k` as [columns, depth / PACKED], where an element holds so many weights."""
-        weights, expert, n, config = self.weights, self.expert, self.n, self.config
-        BN, BK, LATENCY = self.tiles.columns, self.tiles.depth // PACKED, self.tiles.latency
+    def load_elements(self, k: int) -> ct.Tile:
+        """Step `k` as [columns, depth], from an array that has an element for each weight."""
+        return self.load_from(self.weights, self.expert, self.n, k, self.tiles.depth)
+
+    def load_from(self, weights: ct.Array, expert: int, n: int, k: int, BK: int) -> ct.Tile:
+        """From any array whose rows are laid out as the weights' are."""
+        config, BN, LATENCY = self.config, self.tiles.columns, self.tiles.latency
 
         def load(index: tuple[int, ...], shape: tuple[int, ...], order: Any = "C") -> ct.Tile:
             return ct.load(weights, index, shape, order=order, padding_mode=ZERO, latency=LATENCY)

@@ -21,6 +21,8 @@ from ..formats import Format
 from ..formats.loading import GemmTile
 from .activations import activate
 
+Sums = tuple[ct.Tile, ...]
+"""The accumulator of each part of a tile."""
 Part = tuple[int, int]
 """The first row of a part of a tile, and its number of rows."""
 
@@ -40,7 +42,8 @@ def grouped_gemm(
     x: ct.Array,
     x_scales: ct.Array | None,
     weights: ct.Array,
-    weight_scales: tuple[ct.Array, ...],
+    weight_scales: tuple[ct.Array | None, ...],
+    tiled_scales: ct.Array | None,
     out: ct.Array,
     slots: ct.Array,
     owners: ct.Array,
@@ -164,22 +167,48 @@ def grouped_gemm(
             for part in ct.static_iter(parts)
         )
         at = GemmTile(
-            weights, weight_scales, x_scales, x.dtype, expert, active, m, n, config, tiles
+            weights,
+            weight_scales,
+            tiled_scales,
+            x_scales,
+            x.dtype,
+            expert,
+            active,
+            m,
+            n,
+            config,
+            tiles,
         )
         row, exists = at.rows_of_expert(indices(0, BN))
         # Starting the accumulators from the bias would spill registers.
         if bias is not None:
             terms = at.by_column(load_floats(bias, expert * (HALVES * N) + row, active & exists))
-        for k in range(ct.where(active, ct.cdiv(K, BK), 0)):
+
+        def add_steps(accs: Sums, first: int, COUNT: int, scales: ct.Tile | None) -> Sums:
             rows = tuple(
-                load_rows(m, k, parts[i], routes[i], span)
+                load_rows(m, first + j, parts[i], routes[i], span)
+                for j in ct.static_iter(range(COUNT))
                 for i in ct.static_iter(range(len(parts)))
             )
-            w = format.load(at, k)
-            accs = tuple(
-                format.multiply(at, k, routes[i], rows[i], w, accs[i])
-                for i in ct.static_iter(range(len(parts)))
-            )
+            stored = tuple(format.load(at, first + j) for j in ct.static_iter(range(COUNT)))
+            for j in ct.static_iter(range(COUNT)):
+                w = format.decode(at, first + j, stored[j], scales)
+                accs = tuple(
+                    format.multiply(at, first + j, routes[i], rows[j * len(parts) + i], w, accs[i])
+                    for i in ct.static_iter(range(len(parts)))
+                )
+            return accs
+
+        STEPS, UNROLL = ct.cdiv(K, BK), tiles.unroll
+        STRETCH = ct.static_eval(format.steps_with_scales(tiles) or STEPS)
+        for start in ct.static_iter(range(0, STEPS, STRETCH)):
+            scales, COUNT = format.preload_scales(at, start), min(STRETCH, STEPS - start)
+            for turn in range(ct.where(active, COUNT // UNROLL, 0)):
+                accs = add_steps(accs, start + turn * UNROLL, UNROLL, scales)
+            if COUNT % UNROLL != 0:
+                rest = start + COUNT - COUNT % UNROLL
+                for k in range(rest, rest + ct.where(active, 1, 0)):
+                    accs = add_steps(accs, k, COUNT % UNROLL, scales)
         for i in ct.static_iter(range(len(parts))):
             acc = format.scaled(at, row, exists, accs[i])
             finish(at, parts[i], routes[i], span, acc if bias is None else acc + terms)
@@ -188,7 +217,12 @@ def grouped_gemm(
         used = ct.gather(owners, owners.shape[0] - 1, check_bounds=False)
     else:
         used = ct.gather(queue, 0 if config.share == PLAIN_BLOCKS else 1, check_bounds=False)
-    if tiles.persistent and ROUTES_PER_ROW <= SORTED and (config.sorted_out or edges is not None):
+    if (
+        tiles.persistent
+        and ROUTES_PER_ROW <= SORTED
+        and (config.sorted_out or edges is not None)
+        and not tiles.separate
+    ):
         for tile in range(ct.bid(0), used * columns, ct.num_blocks(0)):
             compute(tile, used)
     elif tiles.persistent:

@@ -15,7 +15,8 @@ from ..kernels import gating
 
 _SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
 _FLOATS = ("float32", *checks.HALF_FLOATS)
-_LOGITS_PER_BLOCK, _WARPS = 512, None
+_LOGITS_PER_BLOCK, _LOGITS_PER_WARP = 256, 512
+"""Within one warp, a choice needs no barrier."""
 
 
 class Rule(NamedTuple):
@@ -120,7 +121,8 @@ class Gating(Operation):
     def fill(self, plan: Plan, tokens: int) -> None:
         grid, arrays, config = self._launch(plan, tokens)
         bias = plan.array("bias", self.bias_dtype, self.experts) if self.bias_dtype else None
-        kernel = gating.choose_experts.replace_hints(num_worker_warps=_WARPS)
+        warps = max(1, config.expert_lanes // _LOGITS_PER_WARP)
+        kernel = gating.choose_experts.replace_hints(num_worker_warps=warps)
         plan.launch(kernel, grid, *arrays, bias, config)
 
     def _launch(self, plan: Plan, tokens: int) -> tuple[tuple[int], list[Named], GatingConfig]:

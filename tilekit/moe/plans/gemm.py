@@ -6,7 +6,15 @@ from ...core.backend import LARGEST_GRID
 from ...kernel import TileKernel
 from ...ops.plan import Named, Plan, tall_grid
 from ..activation import Activation
-from ..common.configs import CONTIGUOUS, EVERY_BLOCK, PLAIN_BLOCKS, TALL_BLOCKS, GemmConfig, Tiles
+from ..common.configs import (
+    CONTIGUOUS,
+    EVERY_BLOCK,
+    FULL_ROWS,
+    PLAIN_BLOCKS,
+    TALL_BLOCKS,
+    GemmConfig,
+    Tiles,
+)
 from ..common.sorting import BLOCK_TABLES
 from ..formats import Stack
 from ..kernels import rows as row_kernels
@@ -16,7 +24,8 @@ from ..tiles.problem import Problem
 from .routed import Gemm, RoutedPlan
 
 _SUM_TOKENS, _SUM_WIDTH = 4, 256
-_FEWEST_SLICED = 128
+_LONGEST_SLICED = 1024
+"""Storing through a slice beats scattering only where a tile has few steps."""
 
 
 def spread(
@@ -55,18 +64,13 @@ def grouped(
         axes = (height,) if stack.transposed else (n, 2)
     as_stored = (k, *axes) if stack.transposed else (*axes, k)
     format, architecture = stack.format, plan.machine.architecture
-    weights = format.arrays(plan, stack, experts, *as_stored)
-    edges = Named("edges") if routes_per_row == CONTIGUOUS and rows >= _FEWEST_SLICED else None
+    values, own_scales = format.arrays(plan, stack, experts, *as_stored)
+    is_sliced = routes_per_row == CONTIGUOUS and rows == FULL_ROWS and k <= _LONGEST_SLICED
+    edges = Named("edges") if is_sliced else None
     x, x_scales, routes_per_row = format.prepare_rows(plan, plan.sorting, x, routes_per_row)
-    layout = (
-        n,
-        plan.arrays[x].shape[1],
-        routes_per_row,
-        sorted_out,
-        activation,
-        stack.transposed,
-        rows,
-    )
+    weights = values, *format.prepare_scales(plan, plan.sorting, own_scales, experts, *as_stored)
+    k = plan.arrays[x].shape[1]  # which may be padded now
+    layout = n, k, routes_per_row, sorted_out, activation, stack.transposed, rows
     facts = format, blocks, preactivations is not None, plan.arrays[out].dtype
     tall = Problem.of(GemmConfig(*layout, TALL_BLOCKS, out_in_planes), *facts)
     has_tall_blocks = has_queue and shipped.for_gemm(architecture, tall)

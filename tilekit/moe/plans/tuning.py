@@ -70,6 +70,8 @@ def candidates(gemm: Gemm) -> list[Tiles]:
                 own,
                 group=shipped.group,
                 serial=shipped.serial,
+                separate=shipped.separate,
+                unroll=shipped.unroll,
                 chained=config.rows <= 64 and not persistent,
             )
             found.append(gemm.problem.fitted(own))
@@ -118,9 +120,7 @@ def _filled(name: str, spec: Spec, format: Format) -> np.ndarray:
     if "int" not in spec.dtype:
         pattern = (rng.standard_normal(_PATTERN, np.float32) / 8).astype(dtype)
     elif name.endswith(".scales"):
-        pattern = (
-            np.full(dtype.itemsize, format.plain_scale_byte, np.uint8).view(dtype).repeat(1024)
-        )
+        pattern = np.full(_PATTERN, format.plain_scale_byte, dtype)
     else:
         pattern = rng.integers(0, 256, _PATTERN * dtype.itemsize, np.uint8).view(dtype)
     return np.resize(pattern, spec.shape)

@@ -27,7 +27,7 @@ GEMM: Table = {
         128: _LARGE(128, 128, latency=6, group=8, serial=True),
     },
     "4-bit weights": {
-        16: _SMALL(64, 256, 3),
+        16: _SMALL(64, 256, 3, unroll=2),
         32: _SMALL(64, 128, 3),
         64: _SMALL(64, 128, 3),
         128: _LARGE(128, 128, swap=True, persistent=False),
