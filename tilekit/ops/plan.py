@@ -1,11 +1,12 @@
 """An operation's arrays and launches, as data. Nothing here launches or allocates."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .. import symbolic
-from ..arrays import ALIGNMENT, ArraySpec, Stream, View
+from ..arrays import ALIGNMENT, ArraySpec, Stream, View, dtypes
 from ..core.backend import LARGEST_GRID_SIDE, Launch
 from ..kernel import TileKernel, kernel_of
 from ..tuning.choices import Choice
@@ -27,6 +28,10 @@ class Spec:
     def of(cls, view: View, batched: bool = False) -> "Spec":
         shape = symbolic.concrete((None, *view.shape[1:]) if batched else view.shape)
         return cls(shape, view.dtype, ALIGNMENT if view.is_aligned else view.itemsize)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * dtypes.ITEMSIZES[self.dtype]
 
     def array(self) -> ArraySpec:
         return ArraySpec(self.shape, self.dtype, alignment=self.alignment)
@@ -86,6 +91,8 @@ class Plan:
     """How the kernels see each array. Whichever the caller does not bring is allocated."""
     workspaces: list[str] = field(default_factory=list)
     """The arrays that the caller never sees."""
+    overlays: list[str] = field(default_factory=list)
+    """Workspaces that share their memory, so each use of one ends the uses of the others."""
     steps: list[Step] = field(default_factory=list)
 
     def array(self, name: str, like: Spec | str, *shape: int) -> Named:
@@ -100,6 +107,16 @@ class Plan:
     def workspace(self, name: str, dtype: str, *shape: int) -> Named:
         self.workspaces += [name] * (name not in self.workspaces)
         return self.array(name, dtype, *shape)
+
+    def overlay(self, name: str, dtype: str, *shape: int) -> Named:
+        """Its shape may not depend on the number of tokens."""
+        self.overlays.append(name)
+        return self.workspace(name, dtype, *shape)
+
+    def hosts(self) -> dict[str, str]:
+        """For each overlay but the largest, that one."""
+        largest = max(self.overlays, key=lambda name: self.arrays[name].nbytes, default="")
+        return {name: largest for name in self.overlays if name != largest}
 
     def launch(
         self, kernel: TileKernel, grid: tuple[int, ...], *args: Any, early: bool = True

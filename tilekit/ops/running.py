@@ -1,12 +1,11 @@
 """Runs an operation: checks, plans, allocates and launches, or repeats a trace of all that."""
 
-import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .. import backends, driver, launching, symbolic
-from ..arrays import NOWHERE, Library, Stream, View, contiguous, dtypes, parse_stream, require
+from ..arrays import NOWHERE, Library, Stream, View, contiguous, parse_stream, require
 from ..backends.cuda import memory, streams
 from ..core import modes
 from ..core.arguments import common_device, require_storage
@@ -15,8 +14,8 @@ from . import usage
 from .operation import Operation
 from .plan import Plan, Spec
 
-_WORKSPACE_ALIGNMENT = 512
-"""That of torch's own allocations."""
+_ALIGNMENT = 512
+"""That of each workspace, as of torch's own allocations."""
 
 
 class Request(NamedTuple):
@@ -62,7 +61,10 @@ class Runner:
             return _skip(dry, request, stream), False
         plan, arrays = _prepare(request, stream)
         model, handle = request.views[0], None
-        new = _allocate(model, plan, arrays, None if joined else stream)
+        hosts = plan.hosts()
+        new = _allocate(model, plan, arrays | hosts, None if joined else stream)
+        for name, host in hosts.items():
+            arrays[name] = _seen_as(require(name, new[host]), plan.arrays[name])
         for step in plan.steps:
             launching.run(step.launch_on(arrays | new, stream))
         if plan.steps:
@@ -90,17 +92,17 @@ class Runner:
             new.append(array)
             return address
 
-        offsets, size = {}, 0
+        offsets, size, hosts = {}, 0, plan.hosts()
         for name, spec in plan.arrays.items():
+            if name in hosts:
+                continue
             if name in plan.workspaces:
                 offsets[name] = size
-                own = math.prod(spec.shape) * dtypes.ITEMSIZES[spec.dtype]
-                size += (
-                    (own + _WORKSPACE_ALIGNMENT - 1) // _WORKSPACE_ALIGNMENT * _WORKSPACE_ALIGNMENT
-                )
+                size += (spec.nbytes + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
             elif name not in arrays:
                 arrays[name] = _new_view(model, spec, allocate(spec.shape, spec.dtype))
                 results[name] = new[-1]
+        offsets |= {name: offsets[host] for name, host in hosts.items()}
         start = allocate((size,), "uint8") if size else 0
         for name, offset in offsets.items():
             arrays.setdefault(name, _new_view(model, plan.arrays[name], start + offset))

@@ -11,7 +11,7 @@ from ...arrays import View
 from ...arrays.torch_state import needs_op
 from ...ops.plan import Named, Plan, Spec
 from ..activation import Activation
-from ..common.addressing import load_floats
+from ..common.addressing import indices, load_floats
 from ..common.configs import TALL_BLOCKS, GemmConfig, Tiles
 from ..common.sorting import Sorting
 from .loading import GemmTile, VectorRows
@@ -68,6 +68,8 @@ class Format:
     """Scales that kernels see as bytes all hold this, while tiles are tuned."""
     most_vector_weights: ClassVar[float] = math.inf
     """With more to multiply in a decoding step, tensor cores are faster."""
+    weights_per_sum: ClassVar[int] = 1
+    """So many of a row share each partial sum of a decoding step."""
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -131,6 +133,14 @@ class Format:
         """Of a layer's first projection."""
 
     @property
+    def least_widened_rows(self) -> int | None:
+        """With more rows for each expert, the GEMM takes a 16-bit copy from `widen`."""
+        return None
+
+    def widen(self, plan: Plan, stack: Stack, out: Named, experts: range) -> None:
+        raise NotImplementedError
+
+    @property
     def takes_planes(self) -> bool:
         """Whether the GEMM's rows are in plane order. `prepare_rows` leaves sorted ones alone."""
         return False
@@ -191,12 +201,17 @@ class Format:
 
     # In the matrix-vector kernels
 
+    def add_row_products(
+        self, at: VectorRows, k: int, is_whole: bool, x: ct.Tile, sums: ct.Tile
+    ) -> ct.Tile:
+        """Of step `k`, which may end early unless it `is_whole`. All is float32, by lane."""
+        column, live = indices(k * at.config.depth, at.config.depth)[None, :], at.live[:, None]
+        mask = live if is_whole else live & (column < at.config.k)
+        w = load_floats(at.weights, self.row_starts(at)[:, None] + column, mask)
+        return sums + w * self.scaled_step(at, k, is_whole, x)
+
     def row_starts(self, at: VectorRows) -> ct.Tile:
         return at.starts()
-
-    def load_rows(self, at: VectorRows, starts: ct.Tile, column: ct.Tile, mask: ct.Tile) -> ct.Tile:
-        """As float32 [lanes, depth]."""
-        return load_floats(at.weights, starts[:, None] + column, mask)
 
     def scaled_step(self, at: VectorRows, k: int, is_whole: bool, x: ct.Tile) -> ct.Tile:
         """Step `k` of the input, with any scales that vary along k."""

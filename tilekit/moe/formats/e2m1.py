@@ -22,8 +22,9 @@ class E2m1(FourBit):
             for mask, factor in ct.static_iter(((0x000F000F, 0x1040), (0x00F000F0, 0x104)))
         )
 
-    def values_of(self, codes: ct.Tile) -> ct.Tile:
-        return ct.bitcast(codes * 0x10400000 & 0x81C00000, ct.float32) * UNBIAS
+    def values_of(self, words: ct.Tile, nibble: int = 0) -> ct.Tile:
+        bits = (words & 0xF << 4 * nibble) * (0x10400000 >> 4 * nibble) & 0x81C00000
+        return ct.bitcast(bits, ct.float32) * UNBIAS
 
     def codes_for(self, values: ct.Tile) -> ct.Tile:
         size, codes = abs(values), ct.bitcast(values, ct.uint32) >> 31 << 3

@@ -12,23 +12,23 @@ import cuda.tile as ct
 from ...arrays import ALIGNMENT, View, dtypes
 from ...core.arguments import common_device
 from ...errors import ArgumentError
-from ...kernel import tile_kernel
 from ...ops.plan import Named, Plan, Spec, tall_grid
 from ..common import checks, planes
-from ..common.addressing import ZERO, Int, indices, load_rows, row_group, store_rows
-from ..common.chaining import follow_previous
+from ..common.addressing import ZERO, indices
 from ..common.configs import FULL_ROWS, SORTED, GemmConfig, Tiles, power_of_two
 from ..common.planes import PERIOD, RUN
 from ..common.sorting import BLOCK_TABLES, Sorting
 from .base import Format, Stack
-from .loading import GemmTile
+from .four_bit_copies import ORDERED_ROWS, order_in_planes, pad_scales, unpack_tiles
+from .loading import GemmTile, VectorRows
 
 WORD = 8
 """The weights in a uint32."""
 _WORD_BYTES = 4
-_ORDERED_ROWS, _PADDED_TILE = 16, 8192
+_PADDED_TILE, _WIDENED_TILE = 4096, (32, 256)
+_LEAST_WIDENED_ROWS, _LEAST_WIDENED_ROWS_IN_REVERSE = 700, 48
 _PRELOADED_BYTES, _MOST_PRELOADS = 16 << 10, 8
-_LEAST_SORTED_HEIGHT = 2048
+_LEAST_SORTED_ROWS, _LEAST_SORTED_HEIGHT = FULL_ROWS, 2048
 """With so many columns, full blocks gain more from TMA than a sorted copy of the input costs."""
 
 
@@ -36,7 +36,7 @@ _LEAST_SORTED_HEIGHT = 2048
 class FourBit(Format):
     """An expert is stored as [`height`, `k`], and `group` weights of a row share a scale."""
 
-    bits = 4
+    bits, weights_per_sum, most_vector_weights = 4, WORD, 160 << 20
     largest: ClassVar[float]
     """A quantiser brings a group's largest magnitude to about this."""
     largest_scale: ClassVar[float] = 0.0
@@ -67,8 +67,8 @@ class FourBit(Format):
         """The weights of those planes. `spread` gives each its element of a tile like `scales`."""
         raise NotImplementedError
 
-    def values_of(self, codes: ct.Tile) -> ct.Tile:
-        """As float32, like `scales_of`."""
+    def values_of(self, words: ct.Tile, nibble: int = 0) -> ct.Tile:
+        """One of each word's four lowest nibbles as float32, like `scales_of`."""
         raise NotImplementedError
 
     def scales_of(self, stored: ct.Tile) -> ct.Tile:
@@ -162,9 +162,8 @@ class FourBit(Format):
             width = min(power_of_two(padded), _PADDED_TILE)
             tiles = -(-self.height // (_PADDED_TILE // width)) * -(-padded // width)
             grid = tall_grid(tiles, sorting.blocks, 1)
-            plan.launch(
-                pad_scales, grid, given, own, Named("owners"), self.height, groups, padded, width
-            )
+            constants = self.height, groups, padded, width, _PADDED_TILE
+            plan.launch(pad_scales, grid, given, own, Named("owners"), *constants)
         return (None, *scales[1:]), own
 
     @property
@@ -177,12 +176,12 @@ class FourBit(Format):
         if self.is_reversed or routes_per_row == SORTED:
             return x, None, routes_per_row
         (height, k), dtype = plan.arrays[x].shape, plan.arrays[x].dtype
-        is_tall = sorting.rows == FULL_ROWS and self.height >= _LEAST_SORTED_HEIGHT
+        is_tall = sorting.rows >= _LEAST_SORTED_ROWS and self.height >= _LEAST_SORTED_HEIGHT
         is_sorted = is_tall and routes_per_row > SORTED
         height = sorting.slots if is_sorted else height
         out = plan.workspace(f"{x}_in_planes", dtype, height, planes.padded(k))
-        grid = tall_grid(planes.padded(k) // PERIOD, height, _ORDERED_ROWS)
-        order = (*BLOCK_TABLES, routes_per_row) if is_sorted else (None, None, 1)
+        grid = tall_grid(planes.padded(k) // PERIOD, height, ORDERED_ROWS)
+        order = (*BLOCK_TABLES, sorting.rows, routes_per_row) if is_sorted else (None, None, 0, 1)
         plan.launch(order_in_planes, grid, x, out, *order, k)
         return out, None, SORTED if is_sorted else routes_per_row
 
@@ -191,8 +190,15 @@ class FourBit(Format):
         return "4-bit weights", f"{self.name} in groups of {self.group}"
 
     @property
-    def suits_vectors(self) -> bool:
-        return False
+    def least_widened_rows(self) -> int:
+        """The GEMM unpacks a weight again for each block, and backwards it does that slowly."""
+        return _LEAST_WIDENED_ROWS_IN_REVERSE if self.is_reversed else _LEAST_WIDENED_ROWS
+
+    def widen(self, plan: Plan, stack: Stack, out: Named, experts: range) -> None:
+        rows, columns = _WIDENED_TILE
+        grid = -(-self.height // rows) * -(-self.k // columns), len(experts)
+        arrays = *self.arrays(plan, stack), out
+        plan.launch(unpack_tiles, grid, *arrays, experts[0], self, rows, columns, early=False)
 
     @property
     def searched_depths(self) -> tuple[int, ...]:
@@ -256,6 +262,33 @@ class FourBit(Format):
         )
         return self.scaled_pairs(pairs, own, spread, at.x_dtype)
 
+    def add_row_products(
+        self, at: VectorRows, k: int, is_whole: bool, x: ct.Tile, sums: ct.Tile
+    ) -> ct.Tile:
+        LANES, WORDS = sums.shape
+        word, expert = indices(k * WORDS, WORDS), ct.where(at.live, at.expert, 0)
+        mask = at.live[:, None] if is_whole else at.live[:, None] & (word < self.k // WORD)
+        start = (expert.astype(ct.int64) * self.height + at.row) * (self.k // WORD)
+        words = at.weights.get_raw_memory().load_offset(start[:, None] + word, mask=mask)
+        x, own = x.reshape((x.shape[0], WORDS, WORD)), ct.zeros(sums.shape, ct.float32)
+        for nibble in ct.static_iter(range(WORD)):
+            column = ct.extract(x, (0, 0, nibble), (x.shape[0], WORDS, 1)).reshape(x.shape[:2])
+            own += self.values_of(words >> nibble // 4 * 16, nibble % 4) * column
+        if not self.scales_whole_rows:
+            SHARING = self.group // WORD
+            group = indices(k * (WORDS // SHARING), WORDS // SHARING)
+            scales = self.scales_of(self.load_scales(at.scales, expert, at.row, group))
+            own = (own.reshape((LANES, -1, SHARING)) * scales[:, :, None]).reshape(sums.shape)
+        return sums + own
+
+    def scaled_sums(self, at: VectorRows, sums: ct.Tile) -> ct.Tile:
+        expert = ct.where(at.live, at.expert, 0)
+        if self.scales_whole_rows:
+            own = self.load_scales(at.scales, expert, at.row, ct.zeros((1,), ct.int32))
+            sums *= self.scales_of(own).reshape(sums.shape)
+        factors = self.factors(at.scales, expert, at.row)
+        return sums if factors is None else sums * factors
+
     def load_scales(
         self, scales: tuple[ct.Array, ...], expert: int, row: Any, group: Any
     ) -> ct.Tile:
@@ -276,7 +309,7 @@ class FourBit(Format):
         """A tile of an expert as it is stored, in float32."""
         ROWS, WORDS = shape[0], shape[1] // WORD
         words = ct.load(weights, (expert, *index), (1, ROWS, WORDS), padding_mode=ZERO)
-        codes = words.reshape((ROWS, WORDS, 1)) >> nibble_shifts() & 0xF
+        codes = words.reshape((ROWS, WORDS, 1)) >> nibble_shifts()
         row, word = indices(index[0] * ROWS, ROWS), indices(index[1] * WORDS, WORDS)
         group = word // (self.group // WORD)
         own = self.scales_of(self.load_scales(scales, expert, row, group))
@@ -298,52 +331,3 @@ def nibble_shifts() -> ct.Tile:
 def as_halves(pairs: ct.Tile, dtype: ct.DType) -> ct.Tile:
     flat = ct.unpack_from_bytes(ct.pack_to_bytes(pairs), dtype)
     return flat.reshape((pairs.shape[0], 2 * pairs.shape[1]))
-
-
-@tile_kernel(do_not_specialize=("slots", "owners"), num_worker_warps=4)
-def order_in_planes(
-    x: ct.Array,
-    out: ct.Array,
-    slots: ct.Array | None,
-    owners: ct.Array | None,
-    ROUTES_PER_ROW: Int,
-    K: Int,
-) -> None:
-    """With `slots`, the results are in slot order, with zeros for the padding of used blocks."""
-    follow_previous()
-    row = indices(row_group() * _ORDERED_ROWS, _ORDERED_ROWS)
-    source, live = row, row < x.shape[0]
-    if slots is not None:
-        route = ct.gather(slots, row, padding_value=-1)
-        if row_group() // (FULL_ROWS // _ORDERED_ROWS) >= ct.gather(owners, owners.shape[0] - 1):
-            return
-        source, live = max(route, 0) // ROUTES_PER_ROW, route >= 0
-    values = planes.in_planes(load_rows(x, source, live, ct.bid(0), PERIOD, K))
-    store_rows(out, row, row < out.shape[0], ct.bid(0), values, ct.cdiv(K, PERIOD) * PERIOD)
-
-
-@tile_kernel(do_not_specialize="owners", num_worker_warps=4)
-def pad_scales(
-    scales: ct.Array,
-    out: ct.Array,
-    owners: ct.Array,
-    HEIGHT: Int,
-    GROUPS: Int,
-    PADDED: Int,
-    WIDTH: Int,
-) -> None:
-    """Copies those of the experts in use. `out` is by expert, or if it is too short by block."""
-    # It needs nothing from the kernel ahead of it, and need only not end before it.
-    block, ROWS, across = row_group(), _PADDED_TILE // WIDTH, ct.cdiv(PADDED, WIDTH)
-    expert = ct.gather(owners, block, mask=block < owners.shape[0] - 1, padding_value=-1)
-    is_by_block = out.shape[0] < scales.shape[0]
-    is_first = is_by_block | (ct.gather(owners, block - 1, padding_value=-1) != expert)
-    is_used = (expert >= 0) & (expert < scales.shape[0])
-    if is_used & is_first:
-        row, column = indices(ct.bid(0) // across * ROWS, ROWS), ct.bid(0) % across
-        source = expert.astype(ct.int64) * HEIGHT + row
-        target = ct.where(is_by_block, block, expert).astype(ct.int64) * HEIGHT + row
-        values = load_rows(scales, source, row < HEIGHT, column, WIDTH, GROUPS)
-        store_rows(out, target, row < HEIGHT, column, values, PADDED)
-    if (ct.bid(0) == 0) & (block == 0):
-        follow_previous()

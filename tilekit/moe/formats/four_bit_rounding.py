@@ -123,10 +123,9 @@ class Unpack(Operation):
     dtype: str
 
     def fill(self, plan: Plan, tokens: int) -> None:
-        (experts, n, k), format = self.weights.shape, self.weights.format
-        arrays = *format.arrays(plan, self.weights), plan.array("out", self.dtype, experts, n, k)
-        grid = -(-n // _ROWS) * -(-k // _COLUMNS), experts
-        plan.launch(unpack_tiles, grid, *arrays, format, early=False)
+        stack = self.weights
+        out = plan.array("out", self.dtype, *stack.shape)
+        stack.format.widen(plan, stack, out, range(stack.shape[0]))
 
 
 def _load(weights: ct.Array, index: tuple[int, int, int], TRANSPOSED: bool) -> ct.Tile:
@@ -179,13 +178,3 @@ def pack_rows(
         codes = format.codes_for(ct.where(scale > 0, groups / scale, 0))
         words = ct.sum(codes.reshape((_ROWS, -1, WORD)) << nibble_shifts(), axis=2)
         ct.store(values, (expert, tile, step), words[None, :, :])
-
-
-@tile_kernel(do_not_specialize="scales")
-def unpack_tiles(
-    values: ct.Array, scales: tuple[ct.Array, ...], out: ct.Array, format: ct.Constant[FourBit]
-) -> None:
-    across, expert = ct.cdiv(format.k, _COLUMNS), ct.bid(1)
-    index = ct.bid(0) // across, ct.bid(0) % across
-    own = format.dequantized(values, scales, expert, index, (_ROWS, _COLUMNS))
-    ct.store(out, (expert, *index), own.astype(out.dtype)[None, :, :])

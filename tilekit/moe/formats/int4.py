@@ -94,8 +94,10 @@ class Int4(FourBit):
         own = self.scales_of(self.load_scales(at.scales, expert, row, first)).reshape(row.shape)
         return acc * at.by_column(ct.where(at.is_active, own, 0))
 
-    def values_of(self, codes: ct.Tile) -> ct.Tile:
-        return ct.bitcast(codes | 0x4B000000, ct.float32) - (2.0**23 + _OFFSET)
+    def values_of(self, words: ct.Tile, nibble: int = 0) -> ct.Tile:
+        exponent = 23 - 4 * nibble
+        bits = words & 0xF << 4 * nibble | 127 + exponent << 23
+        return ct.bitcast(bits, ct.float32) - float((1 << exponent) + _OFFSET)
 
     def scales_of(self, stored: ct.Tile) -> ct.Tile:
         return stored.astype(ct.float32)

@@ -33,6 +33,7 @@ Part = tuple[int, int]
         "slots",
         "owners",
         "queue",
+        "window",
         "edges",
         "route_weights",
         "bias",
@@ -48,6 +49,7 @@ def grouped_gemm(
     slots: ct.Array,
     owners: ct.Array,
     queue: ct.Array | None,
+    window: ct.Array | None,
     edges: ct.Array | None,
     route_weights: ct.Array | None,
     bias: ct.Array | None,
@@ -58,7 +60,8 @@ def grouped_gemm(
 ) -> None:
     """Multiplies each block of slots by its expert.
 
-    `preactivations` receives each route's gates and then its ups, for the backward pass.
+    `preactivations` receives each route's gates and then its ups, for the backward pass. With a
+    `window`, `weights` has only the experts that it names, and only their blocks are multiplied.
     """
     N, K, ROUTES_PER_ROW, activation = config.n, config.k, config.routes_per_row, config.activation
     HALVES, BM, BN, BK = config.halves, config.rows, tiles.columns, tiles.depth
@@ -73,7 +76,11 @@ def grouped_gemm(
     columns = ct.cdiv(config.out_columns, width)
     # A tile's sides are powers of two, so a tall one is two parts.
     parts = ((0, BM), (BM, TALL_ROWS - BM)) if config.share == TALL_BLOCKS else ((0, BM),)
-    step = parts[-1][1]
+    step, end_expert = parts[-1][1], weights.shape[0]
+    if window is not None:
+        first_block, used, first_expert, end_expert = tuple(
+            ct.gather(window, i, check_bounds=False) for i in ct.static_iter(range(4))
+        )
 
     def in_slot_order(array: ct.Array, m: int, part: Part, size: int) -> tuple[ct.TiledView, int]:
         if ct.static_eval(frontend.exporting.get() == "13.2"):  # it has no traversal_steps
@@ -149,8 +156,10 @@ def grouped_gemm(
                 2 + m if config.share == PLAIN_BLOCKS else queue.shape[0] - 1 - m,
                 check_bounds=False,
             )
+        if window is not None:
+            m += first_block
         expert = ct.gather(owners, m, check_bounds=False)
-        active = (expert >= 0) & (expert < weights.shape[0])
+        active = (expert >= 0) & (expert < end_expert)
         if config.out_columns != N:
             active = active & (n * width < N)
         routes = tuple(
@@ -172,7 +181,7 @@ def grouped_gemm(
             tiled_scales,
             x_scales,
             x.dtype,
-            expert,
+            expert if window is None else expert - first_expert,
             active,
             m,
             n,
@@ -213,16 +222,11 @@ def grouped_gemm(
             acc = format.scaled(at, row, exists, accs[i])
             finish(at, parts[i], routes[i], span, acc if bias is None else acc + terms)
 
-    if config.share == EVERY_BLOCK:
-        used = ct.gather(owners, owners.shape[0] - 1, check_bounds=False)
-    else:
+    if config.share != EVERY_BLOCK:
         used = ct.gather(queue, 0 if config.share == PLAIN_BLOCKS else 1, check_bounds=False)
-    if (
-        tiles.persistent
-        and ROUTES_PER_ROW <= SORTED
-        and (config.sorted_out or edges is not None)
-        and not tiles.separate
-    ):
+    elif window is None:
+        used = ct.gather(owners, owners.shape[0] - 1, check_bounds=False)
+    if tiles.persistent and ROUTES_PER_ROW <= SORTED and config.sorted_out and not tiles.separate:
         for tile in range(ct.bid(0), used * columns, ct.num_blocks(0)):
             compute(tile, used)
     elif tiles.persistent:
@@ -231,7 +235,7 @@ def grouped_gemm(
         while tile < used * columns:
             compute(tile, used)
             tile += ct.num_blocks(0)
-    elif config.share == EVERY_BLOCK:
+    elif config.share == EVERY_BLOCK and window is None and not tiles.bounded:
         compute(ct.bid(0), ct.num_blocks(0) // columns)
     elif ct.bid(0) < used * columns:
         compute(ct.bid(0), used)

@@ -6,6 +6,7 @@
     positions[r]   the slot of route r
     queue          the numbers of plain and of tall blocks, then the plain ones, and from the end
                    the tall ones. A block is tall if its expert ends a few slots into the next
+    window         some experts' first block, their number of blocks, the first of them, and the end
 
 A route's rank is the number of earlier routes of its chunk in its bucket.
 A table may be longer than it needs to be, and is filled with -1.
@@ -229,3 +230,16 @@ def cut_into_blocks(
         ct.scatter(owners, owners.shape[0] - 1, ct.sum(blocks))
         ct.scatter(edges, 2 * bucket, first)
         ct.scatter(edges, 2 * bucket + 1, last)
+
+
+@tile_kernel(do_not_specialize=("owners", "window", "first", "end", "experts"))
+def find_window(owners: ct.Array, window: ct.Array, first: int, end: int, experts: int) -> None:
+    """For the experts from `first` to before `end`. The last window has the inactive blocks too."""
+    used, limit = ct.gather(owners, owners.shape[0] - 1), end + (end == experts)
+    before = within = ct.zeros((_FILL,), ct.int32)
+    for step in range(ct.cdiv(used, _FILL)):
+        block = step * _FILL + ct.arange(_FILL, dtype=ct.int32)
+        expert = ct.gather(owners, block, mask=block < used, padding_value=limit)
+        before, within = before + (expert < first), within + ((expert >= first) & (expert < limit))
+    for position, value in ct.static_iter(enumerate((ct.sum(before), ct.sum(within), first, end))):
+        ct.scatter(window, position, value)

@@ -31,16 +31,13 @@ def _products(
 ) -> ct.Tile:
     """For each lane, a row of `x` times a row of an expert."""
     K, DEPTH, LANES, live = at.config.k, at.config.depth, at.row.shape[0], at.live
-    starts = format.row_starts(at)
 
     def add_step(total: ct.Tile, k: int, is_whole: bool) -> ct.Tile:
         column = indices(k * DEPTH, DEPTH)[None, :]
-        mask = live[:, None] if is_whole else live[:, None] & (column < K)
-        w = format.load_rows(at, starts, column, mask)
         own = load_floats(x, x_rows * K + column, None if is_whole else column < K)
-        return total + w * format.scaled_step(at, k, is_whole, own)
+        return format.add_row_products(at, k, is_whole, own, total)
 
-    total = ct.zeros((LANES, DEPTH), ct.float32)
+    total = ct.zeros((LANES, DEPTH // format.weights_per_sum), ct.float32)
     if K // DEPTH <= _MOST_UNROLLED:
         for k in ct.static_iter(range(K // DEPTH)):
             total = add_step(total, k, True)

@@ -1,6 +1,7 @@
 """The launches that the matmul and the layer share, each with its tiles and its grid."""
 
 from dataclasses import replace
+from typing import Any
 
 from ...core.backend import LARGEST_GRID
 from ...kernel import TileKernel
@@ -21,11 +22,10 @@ from ..kernels import rows as row_kernels
 from ..kernels.gemm import grouped_gemm
 from ..tiles import shipped, stored
 from ..tiles.problem import Problem
+from . import widening
 from .routed import Gemm, RoutedPlan
 
 _SUM_TOKENS, _SUM_WIDTH = 4, 256
-_LONGEST_SLICED = 1024
-"""Storing through a slice beats scattering only where a tile has few steps."""
 
 
 def spread(
@@ -43,11 +43,24 @@ def count_tiles(problem: Problem, tiles: Tiles, blocks: int) -> int:
     return blocks * -(-problem.height // tiles.columns)
 
 
-def grouped(
+def takes_planes(plan: RoutedPlan, stack: Stack) -> bool:
+    return stack.format.takes_planes and not widening.pays(plan, stack)
+
+
+def grouped(plan: RoutedPlan, *, x: Named, stack: Stack, **options: Any) -> None:
+    """The options are those of `_multiply`."""
+    is_widened = widening.pays(plan, stack)
+    parts = widening.windows(plan, stack, plan.arrays[x].dtype) if is_widened else [(stack, None)]
+    for own, window in parts:
+        _multiply(plan, x=x, stack=own, window=window, **options)
+
+
+def _multiply(
     plan: RoutedPlan,
     *,
     x: Named,
     stack: Stack,
+    window: Named | None,
     out: Named,
     routes_per_row: int,
     sorted_out: bool = False,
@@ -65,7 +78,7 @@ def grouped(
     as_stored = (k, *axes) if stack.transposed else (*axes, k)
     format, architecture = stack.format, plan.machine.architecture
     values, own_scales = format.arrays(plan, stack, experts, *as_stored)
-    is_sliced = routes_per_row == CONTIGUOUS and rows == FULL_ROWS and k <= _LONGEST_SLICED
+    is_sliced = routes_per_row == CONTIGUOUS and rows == FULL_ROWS
     edges = Named("edges") if is_sliced else None
     x, x_scales, routes_per_row = format.prepare_rows(plan, plan.sorting, x, routes_per_row)
     weights = values, *format.prepare_scales(plan, plan.sorting, own_scales, experts, *as_stored)
@@ -73,7 +86,7 @@ def grouped(
     layout = n, k, routes_per_row, sorted_out, activation, stack.transposed, rows
     facts = format, blocks, preactivations is not None, plan.arrays[out].dtype
     tall = Problem.of(GemmConfig(*layout, TALL_BLOCKS, out_in_planes), *facts)
-    has_tall_blocks = has_queue and shipped.for_gemm(architecture, tall)
+    has_tall_blocks = has_queue and not window and shipped.for_gemm(architecture, tall)
     for share in (PLAIN_BLOCKS, TALL_BLOCKS) if has_tall_blocks else (EVERY_BLOCK,):
         config, problem = GemmConfig(*layout, share, out_in_planes), tall._replace(share=share)
         tuned = stored.for_gemm(plan.machine, problem, format)
@@ -81,7 +94,7 @@ def grouped(
         assert tiles, problem
         most = min(blocks // 2, experts + 1) if share == TALL_BLOCKS else blocks
         kernel, tiles, grid = spread(plan, grouped_gemm, tiles, count_tiles(problem, tiles, most))
-        tables = *BLOCK_TABLES, None if share == EVERY_BLOCK else Named("queue"), edges
+        tables = *BLOCK_TABLES, None if share == EVERY_BLOCK else Named("queue"), window, edges
         arrays = x, x_scales, *weights, out, *tables, scales, bias, preactivations
         early = tiles.chained or share != EVERY_BLOCK
         plan.launch(kernel, (grid,), *arrays, format, config, tiles, early=early)

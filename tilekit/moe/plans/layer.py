@@ -154,7 +154,8 @@ class Layer(RoutedOperation):
         # Scattering small blocks saves writing their padding. Large ones store faster whole.
         stays_sorted = sorting.rows > down.format.most_scattered_rows
         height = sorting.slots if stays_sorted else sorting.routes
-        columns = planes.padded(inner) if down.format.takes_planes else inner
+        in_planes = gemm.takes_planes(plan, down)
+        columns = planes.padded(inner) if in_planes else inner
         activated = plan.workspace("activated", self.input.dtype, sorting.slots, columns)
         rows = plan.workspace("rows", self.out.dtype, height, width)
         gemm.grouped(
@@ -167,7 +168,7 @@ class Layer(RoutedOperation):
             bias=plan.optional("gate_up_bias", self.gate_up_bias),
             activation=self.activation,
             preactivations=self._preactivations(plan) if self.keeps_preactivations else None,
-            out_in_planes=down.format.takes_planes,
+            out_in_planes=in_planes,
         )
         gemm.grouped(
             plan,

@@ -80,6 +80,9 @@ def candidates(gemm: Gemm) -> list[Tiles]:
 
 def _search(operation: Any, tokens: int, work: Any, gemm: Gemm) -> Outcome:
     tables = _tables(operation, tokens)
+    if "window" in gemm.arrays:  # the first one stands for all
+        experts = work.arrays[gemm.arrays[2]].shape[0]
+        tables["window"] = np.int32([0, sum(tables["owners"][:-1] < experts), 0, experts])
     names = (name for own in gemm.arrays for name in (own if type(own) is tuple else [own]))
     filled = {
         name: _filled(name, work.arrays[name], gemm.format)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ...ops.plan import HOPPER_MULTIPROCESSORS
 from ..common.configs import (
     ALIGNED,
+    CONTIGUOUS,
     SORTED,
     TALL_BLOCKS,
     TALL_ROWS,
@@ -19,9 +20,10 @@ Table = dict[str, dict[int, Tiles]]
 """Tiles by a condition and by their rows. The first condition that holds and has the rows wins.
 
 A condition lists traits that the Problem has, or after "not", lacks. Besides its own, it may name
-"dense", for a format with no traits, and "ragged", for rows that are not aligned.
+"dense", for a format with no traits; "ragged", for rows that are not aligned; "contiguous", for
+rows that came sorted; and "short k".
 """
-_LONG_K = 2048
+_SHORT_K, _LONG_K = 1024, 2048
 
 
 class Problem(NamedTuple):
@@ -55,7 +57,12 @@ class Problem(NamedTuple):
         }
         run = config.n * (config.halves if config.is_interleaved else 1)
         is_ragged = config.k % ALIGNED or (config.transposed and run % ALIGNED)
-        implied = {"ragged": is_ragged, "dense": not format.traits}
+        implied = {
+            "ragged": is_ragged,
+            "dense": not format.traits,
+            "contiguous": config.routes_per_row == CONTIGUOUS,
+            "short k": config.k <= _SHORT_K,
+        }
         own, others = (tuple(filter(flags.get, flags)) for flags in (traits, implied))
         return cls(height, config.k, config.share, config.rows, own, others)
 

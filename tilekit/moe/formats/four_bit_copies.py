@@ -1,0 +1,81 @@
+"""The copies that a GEMM of 4-bit weights may need first: of its rows, scales or weights."""
+
+from typing import Any
+
+import cuda.tile as ct
+
+from ...kernel import tile_kernel
+from ..common import planes
+from ..common.addressing import Int, indices, load_rows, row_group, store_rows
+from ..common.chaining import follow_previous
+from ..common.planes import PERIOD
+
+ORDERED_ROWS = 16
+
+
+@tile_kernel(do_not_specialize=("slots", "owners"), num_worker_warps=4)
+def order_in_planes(
+    x: ct.Array,
+    out: ct.Array,
+    slots: ct.Array | None,
+    owners: ct.Array | None,
+    BLOCK_ROWS: Int,
+    ROUTES_PER_ROW: Int,
+    K: Int,
+) -> None:
+    """With `slots`, the results are in slot order, with zeros for the padding of used blocks."""
+    follow_previous()
+    row = indices(row_group() * ORDERED_ROWS, ORDERED_ROWS)
+    source, live = row, row < x.shape[0]
+    if slots is not None:
+        route = ct.gather(slots, row, padding_value=-1)
+        if row_group() // (BLOCK_ROWS // ORDERED_ROWS) >= ct.gather(owners, owners.shape[0] - 1):
+            return
+        source, live = max(route, 0) // ROUTES_PER_ROW, route >= 0
+    values = planes.in_planes(load_rows(x, source, live, ct.bid(0), PERIOD, K))
+    store_rows(out, row, row < out.shape[0], ct.bid(0), values, ct.cdiv(K, PERIOD) * PERIOD)
+
+
+@tile_kernel(do_not_specialize="owners", num_worker_warps=4)
+def pad_scales(
+    scales: ct.Array,
+    out: ct.Array,
+    owners: ct.Array,
+    HEIGHT: Int,
+    GROUPS: Int,
+    PADDED: Int,
+    WIDTH: Int,
+    TILE: Int,
+) -> None:
+    """Copies those of the experts in use. `out` is by expert, or if it is too short by block."""
+    # It needs nothing from the kernel ahead of it, and need only not end before it.
+    block, ROWS, across = row_group(), TILE // WIDTH, ct.cdiv(PADDED, WIDTH)
+    expert = ct.gather(owners, block, mask=block < owners.shape[0] - 1, padding_value=-1)
+    is_by_block = out.shape[0] < scales.shape[0]
+    is_first = is_by_block | (ct.gather(owners, block - 1, padding_value=-1) != expert)
+    is_used = (expert >= 0) & (expert < scales.shape[0])
+    if is_used & is_first:
+        row, column = indices(ct.bid(0) // across * ROWS, ROWS), ct.bid(0) % across
+        source = expert.astype(ct.int64) * HEIGHT + row
+        target = ct.where(is_by_block, block, expert).astype(ct.int64) * HEIGHT + row
+        values = load_rows(scales, source, row < HEIGHT, column, WIDTH, GROUPS)
+        store_rows(out, target, row < HEIGHT, column, values, PADDED)
+    if (ct.bid(0) == 0) & (block == 0):
+        follow_previous()
+
+
+@tile_kernel(do_not_specialize=("scales", "first"), num_worker_warps=4)
+def unpack_tiles(
+    values: ct.Array,
+    scales: tuple[ct.Array, ...],
+    out: ct.Array,
+    first: int,
+    format: ct.Constant[Any],
+    ROWS: Int,
+    COLUMNS: Int,
+) -> None:
+    """`out` begins with expert `first`."""
+    across, expert = ct.cdiv(format.k, COLUMNS), ct.bid(1)
+    index = ct.bid(0) // across, ct.bid(0) % across
+    own = format.dequantized(values, scales, first + expert, index, (ROWS, COLUMNS))
+    ct.store(out, (expert, *index), own.astype(out.dtype)[None, :, :])

@@ -1,0 +1,35 @@
+"""Multiplies by 16-bit copies of narrow weights, which it makes a few experts at a time."""
+
+import math
+from collections.abc import Iterator
+
+from ...ops.plan import Named, Spec
+from ..formats import Dense, Stack
+from ..kernels import routing
+from .routed import RoutedPlan
+
+MOST_WEIGHTS = (256 << 20) - 1
+"""All that a call widens shares one workspace, which stays under 512 MiB."""
+
+
+def pays(plan: RoutedPlan, stack: Stack) -> bool:
+    rows = stack.format.least_widened_rows
+    fits = rows is not None and math.prod(stack.shape[1:]) <= MOST_WEIGHTS
+    return fits and plan.sorting.routes > rows * plan.experts
+
+
+def windows(plan: RoutedPlan, stack: Stack, dtype: str) -> Iterator[tuple[Stack, Named | None]]:
+    """Launches the widening of some experts, and gives them with their window, until all are."""
+    stored = stack.reversed() if stack.is_reversed else stack
+    experts, *matrix = stored.shape
+    size = -(-experts // -(-experts // (MOST_WEIGHTS // math.prod(matrix))))
+    wide = Stack(f"widened {stack.name}", Dense.name, Spec((size, *matrix), dtype))
+    for first in range(0, experts, size):
+        end, window = min(first + size, experts), None
+        if size < experts:
+            window = plan.workspace("window", "int32", 4)
+            bounds = first, end, experts
+            plan.launch(routing.find_window, (1,), Named("owners"), window, *bounds, early=False)
+        out = plan.overlay(wide.name, dtype, *wide.shape)
+        stored.format.widen(plan, stored, out, range(first, end))
+        yield wide.reversed() if stack.is_reversed else wide, window
