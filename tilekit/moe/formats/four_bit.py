@@ -270,16 +270,16 @@ class FourBit(Format):
         mask = at.live[:, None] if is_whole else at.live[:, None] & (word < self.k // WORD)
         start = (expert.astype(ct.int64) * self.height + at.row) * (self.k // WORD)
         words = at.weights.get_raw_memory().load_offset(start[:, None] + word, mask=mask)
-        x, own = x.reshape((x.shape[0], WORDS, WORD)), ct.zeros(sums.shape, ct.float32)
+        x, own = x.reshape((WORDS, WORD)), ct.zeros(sums.shape, ct.float32)
         for nibble in ct.static_iter(range(WORD)):
-            column = ct.extract(x, (0, 0, nibble), (x.shape[0], WORDS, 1)).reshape(x.shape[:2])
+            column = ct.extract(x, (0, nibble), (WORDS, 1)).reshape((1, WORDS))
             own += self.values_of(words >> nibble // 4 * 16, nibble % 4) * column
         if not self.scales_whole_rows:
             SHARING = self.group // WORD
             group = indices(k * (WORDS // SHARING), WORDS // SHARING)
             scales = self.scales_of(self.load_scales(at.scales, expert, at.row, group))
-            own = (own.reshape((LANES, -1, SHARING)) * scales[:, :, None]).reshape(sums.shape)
-        return sums + own
+            own = own.reshape((LANES, -1, SHARING)) * scales[:, :, None]
+        return sums + own.reshape(sums.shape)
 
     def scaled_sums(self, at: VectorRows, sums: ct.Tile) -> ct.Tile:
         expert = ct.where(at.live, at.expert, 0)
@@ -310,10 +310,11 @@ class FourBit(Format):
         ROWS, WORDS = shape[0], shape[1] // WORD
         words = ct.load(weights, (expert, *index), (1, ROWS, WORDS), padding_mode=ZERO)
         codes = words.reshape((ROWS, WORDS, 1)) >> nibble_shifts()
-        row, word = indices(index[0] * ROWS, ROWS), indices(index[1] * WORDS, WORDS)
-        group = word // (self.group // WORD)
-        own = self.scales_of(self.load_scales(scales, expert, row, group))
-        values, factors = self.values_of(codes) * own[:, :, None], self.factors(scales, expert, row)
+        GROUPS = 1 if self.scales_whole_rows else max(1, shape[1] // self.group)
+        row, first = indices(index[0] * ROWS, ROWS), index[1] * shape[1] // self.group
+        own = self.scales_of(self.load_scales(scales, expert, row, indices(first, GROUPS)))
+        values = self.values_of(codes).reshape((ROWS, GROUPS, -1)) * own[:, :, None]
+        factors = self.factors(scales, expert, row)
         return (values if factors is None else values * factors[:, None, None]).reshape(shape)
 
 

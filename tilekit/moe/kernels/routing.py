@@ -241,5 +241,6 @@ def find_window(owners: ct.Array, window: ct.Array, first: int, end: int, expert
         block = step * _FILL + ct.arange(_FILL, dtype=ct.int32)
         expert = ct.gather(owners, block, mask=block < used, padding_value=limit)
         before, within = before + (expert < first), within + ((expert >= first) & (expert < limit))
-    for position, value in ct.static_iter(enumerate((ct.sum(before), ct.sum(within), first, end))):
-        ct.scatter(window, position, value)
+    values = ct.sum(before), ct.sum(within), first, end
+    for position in ct.static_iter(range(len(values))):
+        ct.scatter(window, position, values[position])

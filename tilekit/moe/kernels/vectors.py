@@ -2,7 +2,7 @@
 
 Tensor cores would multiply padding, in too few blocks to keep memory busy. Here a block has only
 a few rows of weights, and its threads split K between them. The second launch adds a token's
-routes up as well.
+routes up as well, unless the weights are packed.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ from ..formats import Format
 from ..formats.loading import VectorRows
 from .activations import activate
 
-_MOST_UNROLLED = 12
+_MOST_UNROLLED, _MOST_UNROLLED_PACKED = 12, 4
 _VARYING = ("scales", "bias", "owners", "positions")
 
 
@@ -38,7 +38,7 @@ def _products(
         return format.add_row_products(at, k, is_whole, own, total)
 
     total = ct.zeros((LANES, DEPTH // format.weights_per_sum), ct.float32)
-    if K // DEPTH <= _MOST_UNROLLED:
+    if K // DEPTH <= (_MOST_UNROLLED if format.weights_per_sum == 1 else _MOST_UNROLLED_PACKED):
         for k in ct.static_iter(range(K // DEPTH)):
             total = add_step(total, k, True)
     else:
@@ -68,12 +68,12 @@ def project_and_activate(
     """Both outputs have a row for each route."""
     follow_previous()
     N, ROWS, activation = config.n, config.rows, config.activation
-    HALVES = 2 if activation.gated else 1
+    HALVES = 2 if activation is not None and activation.gated else 1
     # Routes vary fastest, so those of one expert share its weights in L2.
     route, first = ct.bid(0) % positions.shape[0], ct.bid(0) // positions.shape[0] * ROWS
     expert, lane = _expert_of(route, owners, positions, config), indices(0, HALVES * ROWS)
     half, column = lane // ROWS, first + lane % ROWS
-    if activation.interleaved:
+    if activation is not None and activation.interleaved:
         first_row, row = first * 2 + half, column * 2 + half
     else:
         first_row, row = first + half * N, column + half * N
@@ -85,8 +85,8 @@ def project_and_activate(
         at = (route * HALVES + half) * N + column
         preactivations.get_raw_memory().store_offset(at, result.astype(out.dtype))
     halves = tuple(ct.extract(result, (h,), (ROWS,)) for h in ct.static_iter(range(HALVES)))
-    activated = activate(halves, activation).astype(out.dtype)
-    out.get_raw_memory().store_offset(route * N + indices(first, ROWS), activated)
+    activated = result if activation is None else activate(halves, activation)
+    out.get_raw_memory().store_offset(route * N + indices(first, ROWS), activated.astype(out.dtype))
 
 
 @tile_kernel(do_not_specialize=(*_VARYING, "route_weights", "out"), num_worker_warps=4)

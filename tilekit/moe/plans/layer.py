@@ -125,7 +125,8 @@ class Layer(RoutedOperation):
             return *own, plan.optional(bias_name, bias), Named("owners"), Named("positions")
 
         activated = plan.workspace("activated", self.input.dtype, routes, inner)
-        rows, depth = shipped.for_vectors(1 + self.activation.gated, hidden, gate_up.format.bits)
+        halves = 1 + self.activation.gated
+        rows, depth = shipped.for_vectors(halves, inner, hidden, gate_up.format.bits)
         plan.launch(
             vectors.project_and_activate,
             (routes * (inner // rows),),
@@ -136,20 +137,36 @@ class Layer(RoutedOperation):
             gate_up.format,
             VectorConfig(inner, hidden, self.top_k, self.activation, block_rows, rows, depth),
         )
-        rows, depth = shipped.for_vectors(self.top_k, inner, down.format.bits)
-        plan.launch(
-            vectors.project_and_sum,
-            (tokens * -(-width // rows),),
-            activated,
-            *projection(down, "down_bias", self.down_bias),
-            plan.array("route_weights", self.route_weights_dtype, tokens, self.top_k),
-            plan.array("out", self.out, tokens, width),
-            down.format,
-            VectorConfig(width, inner, self.top_k, None, block_rows, rows, depth),
+        inputs = activated, *projection(down, "down_bias", self.down_bias)
+        # tileiras would move packed weights of several experts through shared memory.
+        is_fused = down.format.weights_per_sum == 1
+        together = self.top_k if is_fused else 1
+        rows, depth = shipped.for_vectors(together, width, inner, down.format.bits)
+        constants = down.format, VectorConfig(width, inner, together, None, block_rows, rows, depth)
+        if is_fused:
+            grid, results = (tokens * -(-width // rows),), self._results(plan, tokens)
+            plan.launch(vectors.project_and_sum, grid, *inputs, *results, *constants)
+        else:
+            grid, own = (routes * (width // rows),), self._rows(plan, routes)
+            plan.launch(vectors.project_and_activate, grid, *inputs, own, None, *constants)
+            self._sum(plan, tokens, own, is_sorted=False)
+
+    def _rows(self, plan: RoutedPlan, height: int) -> Named:
+        return plan.workspace("rows", self.out.dtype, height, self.down_weights.shape[1])
+
+    def _results(self, plan: RoutedPlan, tokens: int) -> tuple[Named, Named]:
+        """The route weights, and the output that they make."""
+        scales = plan.array("route_weights", self.route_weights_dtype, tokens, self.top_k)
+        return scales, plan.array("out", self.out, tokens, self.down_weights.shape[1])
+
+    def _sum(self, plan: RoutedPlan, tokens: int, rows: Named, is_sorted: bool) -> None:
+        scales, out = self._results(plan, tokens)
+        gemm.sum_routes(
+            plan, rows=rows, is_sorted=is_sorted, scales=scales, out=out, routes_per_row=self.top_k
         )
 
     def _as_matrices(self, plan: RoutedPlan, tokens: int) -> None:
-        (_, width, inner), hidden = self.down_weights.shape, self.gate_up_weights.shape[2]
+        inner, hidden = self.down_weights.shape[2], self.gate_up_weights.shape[2]
         (gate_up, down), sorting = self.stacks, plan.sorting
         # Scattering small blocks saves writing their padding. Large ones store faster whole.
         stays_sorted = sorting.rows > down.format.most_scattered_rows
@@ -157,7 +174,7 @@ class Layer(RoutedOperation):
         in_planes = gemm.takes_planes(plan, down)
         columns = planes.padded(inner) if in_planes else inner
         activated = plan.workspace("activated", self.input.dtype, sorting.slots, columns)
-        rows = plan.workspace("rows", self.out.dtype, height, width)
+        rows = self._rows(plan, height)
         gemm.grouped(
             plan,
             x=plan.array("input", self.input, tokens, hidden),
@@ -179,14 +196,7 @@ class Layer(RoutedOperation):
             sorted_out=stays_sorted,
             bias=plan.optional("down_bias", self.down_bias),
         )
-        gemm.sum_routes(
-            plan,
-            rows=rows,
-            is_sorted=stays_sorted,
-            scales=plan.array("route_weights", self.route_weights_dtype, tokens, self.top_k),
-            out=plan.array("out", self.out, tokens, width),
-            routes_per_row=self.top_k,
-        )
+        self._sum(plan, tokens, rows, stays_sorted)
 
 
 @dataclass(frozen=True)

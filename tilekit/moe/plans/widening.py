@@ -24,12 +24,13 @@ def windows(plan: RoutedPlan, stack: Stack, dtype: str) -> Iterator[tuple[Stack,
     experts, *matrix = stored.shape
     size = -(-experts // -(-experts // (MOST_WEIGHTS // math.prod(matrix))))
     wide = Stack(f"widened {stack.name}", Dense.name, Spec((size, *matrix), dtype))
+    out = plan.overlay(f"{wide.name} as written", dtype, *wide.shape)
+    plan.overlay(wide.name, dtype, *wide.shape)  # which the GEMM sees in a shape of its own
     for first in range(0, experts, size):
         end, window = min(first + size, experts), None
         if size < experts:
             window = plan.workspace("window", "int32", 4)
             bounds = first, end, experts
             plan.launch(routing.find_window, (1,), Named("owners"), window, *bounds, early=False)
-        out = plan.overlay(wide.name, dtype, *wide.shape)
         stored.format.widen(plan, stored, out, range(first, end))
         yield wide.reversed() if stack.is_reversed else wide, window

@@ -7,6 +7,7 @@ from .problem import Table
 
 _SMALL = partial(Tiles, warps=4, swap=True, group=32, chained=True)
 """For blocks that mostly wait for their weights."""
+_LOOPING = partial(_SMALL, persistent=True, chained=False)
 _LARGE = partial(Tiles, occupancy=1, warps=8, persistent=True, group=16)
 _FP8_64 = partial(_SMALL, 128, 128, 2, swap=False, latency=6, group=16)
 _GATHERED_64 = _SMALL(128, 64, 2, swap=False, group=16)
@@ -26,10 +27,18 @@ GEMM: Table = {
         64: _LARGE(128, 128, occupancy=2, warps=4, latency=6, serial=True),
         128: _LARGE(128, 128, latency=6, group=8, serial=True),
     },
+    "4-bit weights, few blocks": {16: _SMALL(64, 256, 2, unroll=4)},
+    "4-bit weights, gathered": {
+        16: _SMALL(64, 128, 4, unroll=4),
+        32: _SMALL(128, 128, 2, latency=10),
+        64: _SMALL(128, 128, 2, latency=10),
+        128: _LARGE(128, 128, occupancy=2, warps=4, swap=True, persistent=False),
+    },
+    "4-bit weights, short k": {128: _LARGE(128, 128, swap=True, separate=True)},
     "4-bit weights": {
-        16: _SMALL(64, 256, 3, unroll=2),
-        32: _SMALL(64, 128, 3),
-        64: _SMALL(64, 128, 3),
+        16: _LOOPING(64, 256, 3, unroll=2),
+        32: _LOOPING(64, 128, 4, unroll=2),
+        64: _LOOPING(64, 128, 3, latency=6),
         128: _LARGE(128, 128, swap=True, persistent=False),
     },
     "dense, transposed, interleaved": {160: _LARGE(128, 128, swap=True, persistent=False)},

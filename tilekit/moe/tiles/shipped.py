@@ -30,12 +30,12 @@ def for_weight_gradient(architecture: str, rows: int, m: int, n: int) -> tuple[i
     return min(height, max(64, power_of_two(m))), tiles
 
 
-def for_vectors(matrices: int, k: int, bits: int) -> tuple[int, int]:
+def for_vectors(matrices: int, n: int, k: int, bits: int) -> tuple[int, int]:
     """The rows of each of a block's matrices, and the columns that it takes at a time."""
     lanes = power_of_two(matrices)
     if bits == 4:
         depth = max(_LEAST_VECTOR_DEPTH, min(_FOUR_BIT_DEPTH, power_of_two(k)))
-        return max(1, min(8, _FOUR_BIT_TILE // (lanes * depth))), depth
+        return math.gcd(n, _FOUR_BIT_TILE // (lanes * depth)), depth
     if lanes > 2:
         return 2, max(_LEAST_VECTOR_DEPTH, min(1024 // lanes, power_of_two(k)))
     rows = 4 if k > _LONG_ROW and bits == 16 else 4 // lanes
