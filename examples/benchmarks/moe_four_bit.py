@@ -1,0 +1,92 @@
+"""4-bit experts of GPT-OSS-20B's size, beside bf16 ones: each format's layer, then a model.
+
+    python moe_four_bit.py
+
+The model has four layers, random weights and a small vocabulary. It is written to disk in GPT-OSS's
+layout, and transformers loads it once as it is stored and once expanded.
+"""
+
+import statistics
+import tempfile
+from functools import partial
+
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, GptOssConfig, Mxfp4Config
+from triton.testing import do_bench
+
+import tilekit
+from tilekit import moe
+
+EXPERTS, TOP_K, SIZE, VOCABULARY = 32, 4, 2880, 4096
+TOKENS = 1, 32, 512, 4096
+FORMATS = {"mxfp4": moe.Mxfp4Weights, "nvfp4": moe.Nvfp4Weights, "int4": moe.Int4Weights}
+
+
+def normal(*shape):
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def replayed(run):
+    run()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        run()
+    return do_bench(graph.replay, warmup=1, rep=15, return_mode="median") * 1e3
+
+
+def layer(x, ids, weights, stacks):
+    return moe.expert_layer(x, *stacks, moe.MoeRouting(ids, EXPERTS), weights)
+
+
+def compare_formats():
+    plain = [normal(EXPERTS, n, SIZE) * SIZE**-0.5 for n in (2 * SIZE, SIZE)]
+    stacks = {"bf16": plain} | {name: [*map(own.quantize, plain)] for name, own in FORMATS.items()}
+    calls = [(normal(n, SIZE), *moe.topk_gating(normal(n, EXPERTS), TOP_K)) for n in TOKENS]
+    runs = {name: [partial(layer, *call, own) for call in calls] for name, own in stacks.items()}
+    with tilekit.warming():
+        for run in (run for own in runs.values() for run in own):
+            run()
+    times = {name: [*map(replayed, own)] for name, own in runs.items()}
+    for name, own in times.items():
+        print(f"{name:6} at {TOKENS} tokens, µs:", *(f"{time:.0f}" for time in own))
+    ratios = [a / b for a, b in zip(times["nvfp4"], times["mxfp4"], strict=True)]
+    print(f"NVFP4 over MXFP4: {statistics.geometric_mean(ratios):.2f}, at most {max(ratios):.2f}.")
+
+
+def write_checkpoint(folder):
+    config = GptOssConfig(vocab_size=VOCABULARY, num_hidden_layers=4, num_local_experts=EXPERTS)
+    with torch.device("cuda"):
+        tensors = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).state_dict()
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        stack = moe.Mxfp4Weights.quantize(tensors.pop(name).mT)
+        tensors |= {f"{name}_blocks": stack.blocks, f"{name}_scales": stack.scales}
+    save_file(tensors, f"{folder}/model.safetensors", {"format": "pt"})
+    config.quantization_config = {"quant_method": "mxfp4"}
+    config.save_pretrained(folder)
+
+
+def time_model(folder, name, **options):
+    """Its MoE blocks are timed with their routers, and without attention."""
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.bfloat16, experts_implementation="tilekit", **options
+    ).cuda()
+    prompt = torch.randint(VOCABULARY, (1, 512), device="cuda")
+    assert model.generate(prompt, min_new_tokens=4, max_new_tokens=4).shape == (1, 516)
+    inputs = [normal(1, tokens, SIZE) for tokens in TOKENS]
+    times = [replayed(lambda x=x: [own.mlp(x) for own in model.model.layers]) for x in inputs]
+    weights = sum(parameter.nbytes for parameter in model.parameters()) / 2**30
+    print(f"{name:6} model, {weights:.2f} GiB, µs:", *(f"{time:.0f}" for time in times))
+
+
+@torch.no_grad()
+def main():
+    moe.register_transformers()
+    compare_formats()
+    with tempfile.TemporaryDirectory() as folder:
+        write_checkpoint(folder)
+        time_model(folder, "mxfp4")
+        time_model(folder, "bf16", quantization_config=Mxfp4Config(dequantize=True))
+
+
+if __name__ == "__main__":
+    main()
