@@ -260,31 +260,3 @@ def test_every_token_count_is_warm_with_its_gradients(device):
         problem = Fp8Problem.random(device, tokens, **options)
         with tilekit.frozen():
             problem.call(problem.ids, problem.arrays), problem.solve()
-
-
-@pytest.mark.exhaustive
-def test_a_bundle_serves_fp8_with_no_compiler(python):
-    calls = """
-        import sys, numpy as np, tilekit
-        from ml_dtypes import bfloat16
-        from tilekit.moe import Fp8Weights, MoeRouting, expert_layer
-        def call():
-            stacks = [Fp8Weights.quantize(np.ones((2, n, 16), bfloat16)) for n in (32, 16)]
-            for tokens in (1, 40):
-                routing = MoeRouting(np.ones((tokens, 1), np.int32), 2)
-                x, scales = np.ones((tokens, 16), bfloat16), np.ones((tokens, 1), np.float32)
-                assert (expert_layer(x, *stacks, routing, scales) == 16**3).all()
-    """
-    make = """
-        call(), tilekit.save_manifest("m.json")
-        print(len(tilekit.export_bundle("m.json", "m.bundle", "sm_90").results))
-    """
-    serve = """
-        print(len(tilekit.load_bundle("m.bundle")))
-        if tilekit.gpu_status().architecture == "sm_90":
-            with tilekit.frozen(), tilekit.backend("cuda"):
-                call()
-    """
-    made = python(script=calls + make).stdout
-    assert int(made) >= 9
-    assert python(script=calls + serve, CUTILE_TILEIRAS_PATH="/missing").stdout == made

@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from moe_problems import DEVICES, GPT_OSS, Problem, assert_same_bits, error
+from moe_problems import DEVICES, GPT_OSS, FourBitProblem, Problem, assert_same_bits, error
 
 from tilekit import TilekitError
 from tilekit.moe import expert_parallel_layer
@@ -80,5 +80,11 @@ def test_one_rank_alone_and_under_torch_compile(device):
         compiled = torch.compile(expert_parallel_layer, backend="eager")
         out = compiled(topk_ids=problem.ids, **problem.arrays)
         assert torch.equal(out, problem.call(problem.ids, problem.arrays))
+        packed = FourBitProblem.random(device, format="nvfp4")
+
+        def call(ids, arrays):
+            return expert_parallel_layer(topk_ids=ids, **arrays | packed.stacks)
+
+        packed.check(packed.solve(call=call))
     finally:
         dist.destroy_process_group()

@@ -136,8 +136,12 @@ def test_the_command_needs_a_gpu(python):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("extra", [[], ["--fp8", "block"]], ids=["bf16", "fp8"])
-def test_the_layer_uses_what_the_command_chose(python, tmp_path, extra):
+@pytest.mark.parametrize(
+    ("extra", "kind"),
+    [([], None), (["--fp8", "block"], "Fp8Weights"), (["--mxfp4"], "Mxfp4Weights")],
+    ids=["bf16", "fp8", "mxfp4"],
+)
+def test_the_layer_uses_what_the_command_chose(python, tmp_path, extra, kind):
     options = *SIZES, "--max-tokens", "20", "--dir", "cache", "-o", "choices.json", *extra
     result = python("-m", "tilekit", "tune-moe", *options)
     entries = json.loads((tmp_path / "choices.json").read_text())["entries"]
@@ -149,7 +153,7 @@ def test_the_layer_uses_what_the_command_chose(python, tmp_path, extra):
         tilekit.jit_cache.enable("cache")
         shapes = (20, 128), (4, 256, 128), (4, 128, 128)
         x, *stacks = (torch.ones(shape).cuda().bfloat16() for shape in shapes)
-        stacks = map(Fp8Weights.quantize, stacks) if {bool(extra)} else stacks
+        stacks = map({kind}.quantize, stacks) if {bool(extra)} else stacks
         routing = MoeRouting(torch.zeros(20, 2).cuda().int(), 4)
         assert (expert_layer(x, *stacks, routing, torch.ones(20, 2).cuda()) == 2**22).all()
         for key in grouped_gemm.specializations:

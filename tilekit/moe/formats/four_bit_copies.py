@@ -27,7 +27,7 @@ def order_in_planes(
     follow_previous()
     row = indices(row_group() * ORDERED_ROWS, ORDERED_ROWS)
     source, live = row, row < x.shape[0]
-    if slots is not None:
+    if slots is not None and owners is not None:
         route = ct.gather(slots, row, padding_value=-1)
         if row_group() // (BLOCK_ROWS // ORDERED_ROWS) >= ct.gather(owners, owners.shape[0] - 1):
             return

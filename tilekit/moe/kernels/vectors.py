@@ -38,7 +38,8 @@ def _products(
         return format.add_row_products(at, k, is_whole, own, total)
 
     total = ct.zeros((LANES, DEPTH // format.weights_per_sum), ct.float32)
-    if K // DEPTH <= (_MOST_UNROLLED if format.weights_per_sum == 1 else _MOST_UNROLLED_PACKED):
+    most_unrolled = _MOST_UNROLLED if format.weights_per_sum == 1 else _MOST_UNROLLED_PACKED
+    if most_unrolled >= K // DEPTH:
         for k in ct.static_iter(range(K // DEPTH)):
             total = add_step(total, k, True)
     else:

@@ -82,7 +82,8 @@ def _search(operation: Any, tokens: int, work: Any, gemm: Gemm) -> Outcome:
     tables = _tables(operation, tokens)
     if "window" in gemm.arrays:  # the first one stands for all
         experts = work.arrays[gemm.arrays[2]].shape[0]
-        tables["window"] = np.int32([0, sum(tables["owners"][:-1] < experts), 0, experts])
+        within = np.count_nonzero(tables["owners"][:-1] < experts)
+        tables["window"] = np.array([0, within, 0, experts], np.int32)
     names = (name for own in gemm.arrays for name in (own if type(own) is tuple else [own]))
     filled = {
         name: _filled(name, work.arrays[name], gemm.format)

@@ -14,8 +14,8 @@ MOST_WEIGHTS = (256 << 20) - 1
 
 def pays(plan: RoutedPlan, stack: Stack) -> bool:
     rows = stack.format.least_widened_rows
-    fits = rows is not None and math.prod(stack.shape[1:]) <= MOST_WEIGHTS
-    return fits and plan.sorting.routes > rows * plan.experts
+    fits = math.prod(stack.shape[1:]) <= MOST_WEIGHTS
+    return rows is not None and fits and plan.sorting.routes > rows * plan.experts
 
 
 def windows(plan: RoutedPlan, stack: Stack, dtype: str) -> Iterator[tuple[Stack, Named | None]]:
