@@ -1,6 +1,7 @@
 """Every shipped tile, compiled for every architecture and inspected."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 
 import pytest
 
@@ -10,6 +11,7 @@ from tilekit.core.modes import TARGETS
 from tilekit.inspection import inspect
 from tilekit.moe import Activation, Fp8Weights, MoeRouting, warmup_topk_gating
 from tilekit.moe.common.configs import Tiles
+from tilekit.moe.formats import FORMATS
 from tilekit.moe.formats.fp8_rounding import FP8, scales_shape
 from tilekit.moe.plans import passes, routing
 from tilekit.moe.plans.call import LAYER, TOKEN_ROWS, Call, Operands
@@ -21,10 +23,16 @@ FAMILIES = ["sm_80", "sm_90", "sm_100", "sm_120"]
 WITH_FP8 = [target for target in TARGETS if target not in ("sm_80", "sm_86", "sm_87", "sm_88")]
 TOKENS = {16: 24, 32: 64, 64: 160, 128: 512}
 """By the rows of a block. The last count has tall blocks too."""
+GROUPS = {"mxfp4": 32, "int4": 32, "nvfp4": 16}
 
 
 def layer(tokens, hidden=2048, inner=2048, per=None, transposed=False, biased=False, **activation):
+    """`per` is the kind of FP8's scales, or a 4-bit format."""
+
     def stack(n, k):
+        if per in GROUPS:
+            specs = FORMATS[per].stored_as((8, n, k), "bfloat16", GROUPS[per])
+            return FORMATS[per].public_class(*(spec.array() for spec in specs))
         strides = (n * k, 1, n) if transposed else None
         values = ArraySpec((8, n, k), FP8 if per else "bfloat16", strides=strides)
         scales = per and ArraySpec(scales_shape(values.shape, per), "float32")
@@ -122,6 +130,34 @@ def test_the_untuned_tiles(target):
     if target in WITH_FP8:
         reports = inspected(target, forward(per="block"), first_gemm and slice(1, 2))
         assert tiles_of(reports) == set(untuned.GEMM["fp8 input"].values())
+
+
+@pytest.mark.exhaustive
+def test_hoppers_4_bit_tiles():
+    sizes = [(tokens, 2048, 2048) for tokens in TOKENS.values()] + [(512, 512, 512), (4, 512, 8192)]
+    wanted = [passes.check_forward(layer(*own, f)) for own, f in zip(sizes, cycle(GROUPS))]
+    tables = (own for when, own in hopper.GEMM.items() if when.startswith("4-bit"))
+    assert tiles_of(inspected("sm_90", wanted)) == {t for own in tables for t in own.values()}
+
+
+@pytest.mark.parametrize(("target", "format"), list(zip(TARGETS, cycle(GROUPS))))
+@pytest.mark.exhaustive
+def test_4_bit_weights_on_every_architecture(target, format):
+    def requests(*counts):
+        return [passes.check_forward(layer(tokens, 1056, 512, format)) for tokens in counts]
+
+    if target != "sm_90":
+        reports = inspected(target, requests(160, *[512] * (target in FAMILIES)), slice(-2, -1))
+        assert tiles_of(reports) <= {*untuned.GEMM["4-bit weights"].values()}
+    if target in FAMILIES:
+        call, kept = layer(24, 1056, 512, format), ArraySpec((48, 1024), "bfloat16")
+        back = passes.check_backward(call, call.operands.input, kept, [True] + [False] * 5)
+        reports = inspected(target, requests(1, 4096), slice(1))
+        reports += inspected(target, requests(24), slice(3)) + inspected(
+            target, [back], slice(1, 2)
+        )
+        kernels = {"project_and_activate", "order_in_planes", "pad_scales", "unpack_tiles"}
+        assert kernels < {report.key.kernel for report in reports}
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -17,8 +17,9 @@ GEMM: Table = {
         **dict.fromkeys((16, 32, 64), Tiles(64, 128, 2, group=8)),
         128: Tiles(64, 128, 1, 8, group=8),
     },
+    # Without TMA the preloaded scales lie in registers, and four warps have too few.
     "4-bit weights": {
-        **dict.fromkeys((16, 32, 64), Tiles(64, 128, 1, swap=True, group=8, chained=True)),
+        **dict.fromkeys((16, 32, 64), Tiles(64, 128, 1, 8, swap=True, group=8, chained=True)),
         128: Tiles(64, 128, 1, 8, swap=True, group=8),
     },
     "dense": {
