@@ -13,7 +13,7 @@ from tilekit.moe import Activation, Fp8Weights, MoeRouting, warmup_topk_gating
 from tilekit.moe.common.configs import Tiles
 from tilekit.moe.formats import FORMATS
 from tilekit.moe.formats.fp8_rounding import FP8, scales_shape
-from tilekit.moe.plans import passes, routing
+from tilekit.moe.plans import grouped, passes, routing
 from tilekit.moe.plans.call import LAYER, TOKEN_ROWS, Call, Operands
 from tilekit.moe.routing import routes_of
 from tilekit.moe.tiles import hopper, untuned
@@ -100,6 +100,9 @@ def test_hoppers_tiles_where_gathered_rows_are_scattered_again():
     reports = inspected("sm_90", wanted, slice(1))
     assert tiles_of(reports) == set(hopper.GEMM["dense, gathered, scattered"].values())
     reports += inspected("sm_90", [passes.check_forward(call, None, True)], slice(1))
+    rows, ends = ArraySpec((4096, 2048), "bfloat16"), ArraySpec(8, "int32")
+    of_sorted = grouped.check(grouped.Call(rows, call.operands.weights, ends, False))
+    reports += inspected("sm_90", [of_sorted], slice(1, 2))
     assert_pipelined(reports)
 
 
@@ -114,10 +117,11 @@ def test_hoppers_tiles_for_transposed_weights(interleaved):
 @pytest.mark.parametrize("per", ["block", "channel"])
 @pytest.mark.exhaustive
 def test_hoppers_fp8_tiles(per):
-    reports = inspected("sm_90", forward(per=per))
-    exceptions = hopper.GEMM["fp8 input, " + ("gated" if per == "block" else "not scaled along k")]
-    second = hopper.GEMM["fp8 input"] | ({} if per == "block" else exceptions)
-    tables = hopper.GEMM["fp8 input, gathered"], second, exceptions
+    short = passes.check_forward(layer(TOKENS[16], inner=1024, per=per))
+    reports = inspected("sm_90", forward(per=per)) + inspected("sm_90", [short], slice(-2, -1))
+    exceptions = {} if per == "block" else hopper.GEMM["fp8 input, not scaled along k"]
+    kinds = "", ", gathered", ", short k", *[", gated, scaled along k"] * (per == "block")
+    tables = [hopper.GEMM[f"fp8 input{kind}"] | exceptions for kind in kinds]
     assert tiles_of(reports) == {own for table in tables for own in table.values()}
     assert_pipelined(reports)
 

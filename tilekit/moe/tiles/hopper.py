@@ -19,11 +19,15 @@ _DEEP_16, _SCATTERING_128 = (
 GEMM: Table = {
     # With a scale per channel or per expert, tileiras would not pipeline the other tiles of 64.
     "fp8 input, not scaled along k": {64: _FP8_64()},
-    "fp8 input, gated": {64: _FP8_64(serial=True)},
-    "fp8 input, gathered": {16: _SMALL(64, 128, 3), 32: _SMALL(64, 128, 3)},
+    "fp8 input, gated, scaled along k": {
+        64: _FP8_64(serial=True),
+        128: _LARGE(128, 128, latency=10, serial=True),
+    },
+    "fp8 input, gathered": dict.fromkeys((16, 32), _SMALL(64, 128, 4, latency=6)),
+    "fp8 input, short k": {16: _SMALL(64, 128, 4, persistent=True)},
     "fp8 input": {
-        16: _SMALL(64, 128, 4, persistent=True),
-        32: _SMALL(64, 128, 3, persistent=True, chained=False),
+        16: _SMALL(64, 128, 3, unroll=2),
+        32: _LOOPING(64, 128, 3),
         64: _LARGE(128, 128, occupancy=2, warps=4, latency=6, serial=True),
         128: _LARGE(128, 128, latency=6, group=8, serial=True),
     },
@@ -55,6 +59,7 @@ GEMM: Table = {
     # taller ones, narrow tiles shorten the last wave, which skewed routing leaves nearly empty.
     "dense, few blocks, gathered": {16: _DEEP_16, 64: _SMALL(64, 64, 3, swap=False, group=16)},
     "dense, few blocks": {16: _DEEP_16, 64: _SMALL(64, 128, 3)},
+    "dense, contiguous, not short k": {128: _LARGE(256, 64, latency=6, group=8)},
     "dense, gathered": {
         16: _SMALL(64, 128, 3),
         32: _SMALL(64, 128, 3),
@@ -63,7 +68,7 @@ GEMM: Table = {
         160: _LARGE(256, 64, swap=True),
     },
     "dense": {
-        16: _SMALL(64, 128, 3, persistent=True, chained=False),
+        16: _LOOPING(64, 128, 3),
         32: _SMALL(128, 64, 4),
         64: _SMALL(128, 64, 2),
         128: _LARGE(256, 64, group=8),
