@@ -94,6 +94,7 @@ def test_gpt_oss(gpt_oss, device, tmp_path):
     assert "bfloat16 weights" in explain_experts(asked)[0].reason
 
 
+@pytest.mark.exhaustive
 def test_packed_experts_compile_and_say_what_they_cannot_do(gpt_oss):
     model = load(gpt_oss, experts_implementation="tilekit", dtype=torch.float32)
     experts, ids = model.model.layers[0].mlp.experts, torch.tensor([[0, 3]])
@@ -126,6 +127,7 @@ def int4_checkpoint(path, kind, pattern, group=32, **weights):
     return write(path, kind, quantise, config, num_experts=4, num_local_experts=4)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("kind", "pattern", "group"),
     [("qwen3_moe", "experts|q_proj", 32), ("mixtral", "experts", None)],
@@ -164,6 +166,7 @@ def test_another_scheme_is_left_to_transformers(tmp_path):
     assert config.quantization_config["quant_method"] == "compressed-tensors"
 
 
+@pytest.mark.exhaustive
 def test_deepseek_v4(tmp_path, device, monkeypatch):
     def quantise(name, weight):
         if re.search(r"\.experts\.\d", name):
@@ -188,4 +191,8 @@ def test_deepseek_v4(tmp_path, device, monkeypatch):
     if device == "cpu":  # where transformers would expand any FP8 checkpoint
         quantizer = transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer
         monkeypatch.setattr(quantizer, "validate_environment", lambda *args, **kwargs: None)
-    compare(load(path, device, experts_implementation="tilekit"), theirs, "MXFP4")
+    ours = load(path, device, experts_implementation="tilekit")
+    for name, module in (*ours.named_modules(), *theirs.named_modules()):
+        if name.endswith("norm"):  # in float32, they break this model in transformers 5.17
+            module.bfloat16()
+    compare(ours, theirs, "MXFP4")

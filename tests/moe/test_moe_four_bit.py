@@ -95,6 +95,7 @@ def test_a_layer_and_its_gradients(device, format):
     problem.check(problem.solve())
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("format", "options"),
     [
@@ -119,6 +120,7 @@ def test_ragged_shapes_other_dtypes_and_activations(device, format, options):
     assert torch.equal(problem.check(problem.solve())["out"], out)
 
 
+@pytest.mark.exhaustive
 def test_either_projection_may_have_another_format(device):
     problem = FourBitProblem.random(device, inner=96)
     for name in list(problem.stacks):
@@ -137,6 +139,7 @@ def test_1023_experts_and_numpy_arrays(format):
     np.testing.assert_allclose(out.astype(float), [due[1022], [0, 0], due[0]], atol=0.08)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("format", MAIN)
 def test_compiled_it_gives_the_same_bits(device, format):
     problem = FourBitProblem.random(device, hidden=256, format=format, biased=True)

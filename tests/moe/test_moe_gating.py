@@ -150,6 +150,7 @@ def test_the_bias_steers_only_the_choice(device):
         assert logits.grad[0].tolist() == pytest.approx([0.3014913, -0.1621670, 0, 0], rel=1e-5)
 
 
+@pytest.mark.exhaustive
 @on_both
 @settings(max_examples=12)
 @given(

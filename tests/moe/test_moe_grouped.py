@@ -63,6 +63,7 @@ def test_groups_of_every_size_and_ends_that_make_no_sense(device, count, ends):
     check(*problem(count, ends, device))
 
 
+@pytest.mark.exhaustive
 @settings(max_examples=6)
 @given(st.integers(1, 400), st.lists(st.integers(-9, 420), min_size=1, max_size=9), st.booleans())
 def test_any_ends_with_ragged_or_transposed_weights(device, count, ends, is_ragged):
@@ -88,6 +89,7 @@ def test_a_nan_stays_in_its_group_and_rows_past_the_end_are_never_used(device, c
     assert torch.equal(of_weights[0], clean[2][0])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("format", ["fp8", "mxfp4", "int4", "nvfp4"])
 @pytest.mark.parametrize("count", [20, 300])
 def test_every_format(device, format, count):

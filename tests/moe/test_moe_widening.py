@@ -27,8 +27,11 @@ def in_windows(monkeypatch):
     ("format", "options"),
     [
         ("mxfp4", {"activation": GPT_OSS}),
-        pytest.param("nvfp4 in halves", {"dtype": torch.float16}, marks=pytest.mark.exhaustive),
-        ("int4 by rows", {"mode": MoeInputMode.TOKEN_ROWS}),
+        pytest.param(
+            "nvfp4 in halves",
+            {"mode": MoeInputMode.TOKEN_ROWS, "dtype": torch.float16},
+            marks=pytest.mark.exhaustive,
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -17,7 +17,7 @@ from ..formats import Format
 from ..formats.loading import VectorRows
 from .activations import activate
 
-_MOST_UNROLLED, _MOST_UNROLLED_PACKED = 12, 4
+_MOST_UNROLLED, _MOST_UNROLLED_PACKED = 12, 2
 _VARYING = ("scales", "bias", "owners", "positions")
 
 
