@@ -28,7 +28,7 @@ _WORD_BYTES = 4
 _PADDED_TILE, _WIDENED_TILE = 4096, (32, 256)
 _LEAST_WIDENED_ROWS, _LEAST_WIDENED_ROWS_IN_REVERSE = 700, 48
 _PRELOADED_BYTES, _MOST_PRELOADS = 16 << 10, 8
-_LEAST_SORTED_ROWS, _LEAST_SORTED_HEIGHT = FULL_ROWS, 2048
+_LEAST_SORTED_HEIGHT = 2048
 """With so many columns, full blocks gain more from TMA than a sorted copy of the input costs."""
 
 
@@ -176,7 +176,7 @@ class FourBit(Format):
         if self.is_reversed or routes_per_row == SORTED:
             return x, None, routes_per_row
         (height, k), dtype = plan.arrays[x].shape, plan.arrays[x].dtype
-        is_tall = sorting.rows >= _LEAST_SORTED_ROWS and self.height >= _LEAST_SORTED_HEIGHT
+        is_tall = sorting.rows == FULL_ROWS and self.height >= _LEAST_SORTED_HEIGHT
         is_sorted = is_tall and routes_per_row > SORTED
         height = sorting.slots if is_sorted else height
         out = plan.workspace(f"{x}_in_planes", dtype, height, planes.padded(k))
