@@ -28,5 +28,5 @@ def test_a_bundle_serves_them_with_no_compiler(python, kind):
                 call()
     """
     made = python(script=calls + make).stdout
-    assert int(made) >= 8
+    assert int(made) >= 9
     assert python(script=calls + serve, CUTILE_TILEIRAS_PATH="/missing").stdout == made
