@@ -181,7 +181,7 @@ class FourBit(Format):
         height = sorting.slots if is_sorted else height
         out = plan.workspace(f"{x}_in_planes", dtype, height, planes.padded(k))
         grid = tall_grid(planes.padded(k) // PERIOD, height, ORDERED_ROWS)
-        order = (*BLOCK_TABLES, sorting.rows, routes_per_row) if is_sorted else (None, None, 0, 1)
+        order = (*BLOCK_TABLES, routes_per_row) if is_sorted else (None, None, 1)
         plan.launch(order_in_planes, grid, x, out, *order, k)
         return out, None, SORTED if is_sorted else routes_per_row
 
@@ -284,10 +284,14 @@ class FourBit(Format):
     def scaled_sums(self, at: VectorRows, sums: ct.Tile) -> ct.Tile:
         expert = ct.where(at.live, at.expert, 0)
         if self.scales_whole_rows:
-            own = self.load_scales(at.scales, expert, at.row, ct.zeros((1,), ct.int32))
-            sums *= self.scales_of(own).reshape(sums.shape)
+            sums *= self.row_scales(at.scales, expert, at.row)
         factors = self.factors(at.scales, expert, at.row)
         return sums if factors is None else sums * factors
+
+    def row_scales(self, scales: tuple[ct.Array, ...], expert: int, row: ct.Tile) -> ct.Tile:
+        """As float32, where each row has one."""
+        stored = self.load_scales(scales, expert, row, ct.zeros((1,), ct.int32))
+        return self.scales_of(stored).reshape(row.shape)
 
     def load_scales(
         self, scales: tuple[ct.Array, ...], expert: int, row: Any, group: Any

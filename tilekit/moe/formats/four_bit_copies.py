@@ -8,6 +8,7 @@ from ...kernel import tile_kernel
 from ..common import planes
 from ..common.addressing import Int, indices, load_rows, row_group, store_rows
 from ..common.chaining import follow_previous
+from ..common.configs import FULL_ROWS
 from ..common.planes import PERIOD
 
 ORDERED_ROWS = 16
@@ -19,7 +20,6 @@ def order_in_planes(
     out: ct.Array,
     slots: ct.Array | None,
     owners: ct.Array | None,
-    BLOCK_ROWS: Int,
     ROUTES_PER_ROW: Int,
     K: Int,
 ) -> None:
@@ -29,7 +29,7 @@ def order_in_planes(
     source, live = row, row < x.shape[0]
     if slots is not None and owners is not None:
         route = ct.gather(slots, row, padding_value=-1)
-        if row_group() // (BLOCK_ROWS // ORDERED_ROWS) >= ct.gather(owners, owners.shape[0] - 1):
+        if row_group() // (FULL_ROWS // ORDERED_ROWS) >= ct.gather(owners, owners.shape[0] - 1):
             return
         source, live = max(route, 0) // ROUTES_PER_ROW, route >= 0
     values = planes.in_planes(load_rows(x, source, live, ct.bid(0), PERIOD, K))

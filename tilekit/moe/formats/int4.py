@@ -90,8 +90,7 @@ class Int4(FourBit):
     def scaled(self, at: GemmTile, row: Any, exists: Any, acc: ct.Tile) -> ct.Tile:
         if self.is_reversed or not self.scales_whole_rows:
             return acc
-        expert, first = ct.where(at.is_active, at.expert, 0), ct.zeros((1,), ct.int32)
-        own = self.scales_of(self.load_scales(at.scales, expert, row, first)).reshape(row.shape)
+        own = self.row_scales(at.scales, ct.where(at.is_active, at.expert, 0), row)
         return acc * at.by_column(ct.where(at.is_active, own, 0))
 
     def values_of(self, words: ct.Tile, nibble: int = 0) -> ct.Tile:
