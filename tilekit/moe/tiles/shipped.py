@@ -9,7 +9,7 @@ from .problem import Problem
 
 _BY_ARCHITECTURE = {"sm_90": hopper}
 _LONG_ROW, _LEAST_VECTOR_DEPTH = 8192, 128
-_FOUR_BIT_TILE, _FOUR_BIT_DEPTH = 8192, 1024
+_FOUR_BIT_TILE = 8192
 
 
 def for_gemm(architecture: str, problem: Problem) -> Tiles | None:
@@ -33,10 +33,10 @@ def for_weight_gradient(architecture: str, rows: int, m: int, n: int) -> tuple[i
 def for_vectors(matrices: int, n: int, k: int, bits: int) -> tuple[int, int]:
     """The rows of each of a block's matrices, and the columns that it takes at a time."""
     lanes = power_of_two(matrices)
+    depth = max(_LEAST_VECTOR_DEPTH, min(1024, power_of_two(k)))
     if bits == 4:
-        depth = max(_LEAST_VECTOR_DEPTH, min(_FOUR_BIT_DEPTH, power_of_two(k)))
         return math.gcd(n, _FOUR_BIT_TILE // (lanes * depth)), depth
     if lanes > 2:
         return 2, max(_LEAST_VECTOR_DEPTH, min(1024 // lanes, power_of_two(k)))
     rows = 4 if k > _LONG_ROW and bits == 16 else 4 // lanes
-    return rows, max(_LEAST_VECTOR_DEPTH, min(1024, power_of_two(k)))
+    return rows, depth
