@@ -342,6 +342,18 @@ def test_the_gpu_backend_needs_no_interpreter(python):
     assert python(script=script).stdout == "[]\n"
 
 
+def test_numpys_own_dtypes_do_not_wait_for_ml_dtypes_to_import(python):
+    script = """
+        import sys, cuda.tile as ct, numpy as np, tilekit
+        @tilekit.tile_kernel
+        def count(out):
+            ct.atomic_add(out, 0, 1.0)
+        count[3](out := np.zeros(1, np.float16))
+        print(out[0], "ml_dtypes" in sys.modules)
+    """
+    assert python(script=script).stdout == "3.0 False\n"
+
+
 @tile_kernel
 def mark_rows(out):
     ct.scatter(out, ct.bid(1), 1)

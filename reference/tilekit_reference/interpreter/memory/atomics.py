@@ -4,7 +4,6 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ...ir.elements import BF16, F32, Array, Element
@@ -118,7 +117,11 @@ def _may_flush(bits: Array) -> bool:
 
 
 def _native(element: Element) -> Any:
-    return ml_dtypes.bfloat16 if element is BF16 else np.float16
+    if element is not BF16:
+        return np.float16
+    import ml_dtypes  # version 0.7 takes a second to import
+
+    return ml_dtypes.bfloat16
 
 
 def _canonical(values: Array, element: Element) -> Array:
