@@ -115,3 +115,16 @@ def test_a_named_stream_is_honoured(backend):
         solution = problem.solve(call=call, stream=stream)
         torch.cuda.synchronize()
         assert_same_bits(solution, expected)
+
+
+@pytest.mark.parametrize("first", ["torch._dynamo", "torch._inductor.compile_fx"])
+def test_dynamo_is_not_imported_for_the_ops_and_learns_of_them_later(python, first):
+    script = f"""
+        import sys, torch, tilekit.moe
+        from tilekit.ops.torch_op import _call_on_torch_stream
+        tilekit.moe.topk_gating(torch.randn(3, 8, requires_grad=True), 2)[1].sum().backward()
+        print("torch._dynamo" in sys.modules)
+        import {first}
+        print(torch._dynamo.trace_rules.is_callable_allowed(_call_on_torch_stream))
+    """
+    assert python(script=script).stdout == "False\nTrue\n"

@@ -11,6 +11,7 @@ from ..arrays import parse_stream
 from ..arrays.torch_tensors import torch_stream
 from ..core import modes
 from ..errors import TilekitError
+from ..support.imports import after_import
 
 
 def define(name: str, schema: str) -> Callable[[Callable[..., Any]], Any]:
@@ -30,9 +31,12 @@ def _call(op: str, stream: Any, before: tuple[Any, ...], after: tuple[Any, ...])
     return getattr(torch.ops.tilekit, op)(*before, parsed and parsed.handle, *after)
 
 
-@torch.compiler.allow_in_graph
 def _call_on_torch_stream(op: str, stream: Any, before: Any, after: Any) -> Any:
     return _call(op, stream, before, after)
+
+
+# Importing dynamo takes as long as importing torch, and most programs never need it.
+after_import("torch._dynamo", lambda dynamo: dynamo.allow_in_graph(_call_on_torch_stream))
 
 
 def is_checked_now() -> bool:
