@@ -344,7 +344,7 @@ def test_the_gpu_backend_needs_no_interpreter(python):
 
 def test_numpys_own_dtypes_do_not_wait_for_ml_dtypes_to_import(python):
     script = """
-        import sys, cuda.tile as ct, numpy as np, tilekit
+        import sys, cuda.tile as ct, numpy as np, tilekit.cli, tilekit.testing
         @tilekit.tile_kernel
         def count(out):
             ct.atomic_add(out, 0, 1.0)

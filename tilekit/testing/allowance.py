@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from .rounding import spacing
-from .values import is_float
+from .values import finfo, is_float
 
 _NARROW_ULPS, _WIDE_ULPS = 1.5, 16
 """For the result's own rounding. float32 has room for what a GPU approximates."""
@@ -17,7 +16,7 @@ _LOCAL, _TYPICAL = 2, 5
 
 def bits_of(dtypes: Sequence[np.dtype[Any]]) -> int:
     """The mantissa of the narrowest float among them."""
-    return min((ml_dtypes.finfo(own).nmant for own in dtypes if is_float(own)), default=52)
+    return min((finfo(own).nmant for own in dtypes if is_float(own)), default=52)
 
 
 class Allowance:
@@ -43,7 +42,7 @@ class Allowance:
             self._errors, self._allowed = np.ones(ours.shape), np.zeros(ours.shape)
             return
         due, own = exact.astype(np.float64), ours.dtype if is_float(ours.dtype) else np.float64
-        info = ml_dtypes.finfo(own)
+        info = finfo(own)
         self._ours = ours.astype(np.float64)
         self._is_right |= (ours != ours) & (due != due)
         precision = min(max(info.nmant, bits), bits_of([exact.dtype]), most_bits)

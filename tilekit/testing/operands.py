@@ -6,13 +6,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from hypothesis import strategies as st
 
 from ..arrays import dtypes
 from ..errors import ArgumentError
-from .values import is_float, laid_out
+from .values import finfo, is_float, laid_out
 
 VALUES = ("normal", "tiny", "large", "shifted")
 _EXTENTS = (
@@ -131,10 +130,10 @@ def _integers(rng: np.random.Generator, array: np.ndarray, bounds: list[int]) ->
 
 def _floats(rng: np.random.Generator, array: np.ndarray, filling: str) -> np.ndarray:
     """A sum along any axis stays finite, as does a square."""
-    values, largest = rng.standard_normal(array.shape), float(ml_dtypes.finfo(array.dtype).max)
+    values, largest = rng.standard_normal(array.shape), float(finfo(array.dtype).max)
     longest = max((1, *array.shape))
     if filling == "tiny":
-        return values * max(_TINY, float(ml_dtypes.finfo(array.dtype).tiny))
+        return values * max(_TINY, float(finfo(array.dtype).tiny))
     if filling == "large":
         return rng.uniform(-1, 1, array.shape) * min(_LARGE, largest / 4 / math.sqrt(longest))
     if filling == "shifted":

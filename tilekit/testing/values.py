@@ -3,12 +3,20 @@
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
     return "float" in dtype.name
+
+
+def finfo(dtype: DTypeLike) -> Any:
+    if np.issubdtype(dtype, np.floating):
+        return np.finfo(np.dtype(dtype))
+    import ml_dtypes  # version 0.7 takes a second to import
+
+    return ml_dtypes.finfo(dtype)
 
 
 def edge_values(dtype: np.dtype[Any], finite: bool = False) -> np.ndarray:
@@ -28,7 +36,7 @@ def edge_values(dtype: np.dtype[Any], finite: bool = False) -> np.ndarray:
             high // 2 + 1,
         ]
         return np.array(list(dict.fromkeys(n for n in near if low <= n <= high)), dtype)
-    info = ml_dtypes.finfo(dtype)
+    info = finfo(dtype)
     largest, tiny, eps = float(info.max), float(info.tiny), float(info.eps)
     signed = [0.0, 1.0, 2.5, float(info.smallest_subnormal), tiny, largest, np.inf]
     positive = [0.5, 1.5, 3.0, 1 + eps, 1 - eps / 2, eps / 2, tiny * (1 - eps), 1.00390625, 464.0]
