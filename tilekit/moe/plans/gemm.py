@@ -17,7 +17,7 @@ from ..common.configs import (
     Tiles,
 )
 from ..common.sorting import BLOCK_TABLES
-from ..formats import Stack
+from ..formats import Format, Stack
 from ..kernels import rows as row_kernels
 from ..kernels.gemm import grouped_gemm
 from ..tiles import shipped, stored
@@ -47,20 +47,11 @@ def takes_planes(plan: RoutedPlan, stack: Stack) -> bool:
     return stack.format.takes_planes and not widening.pays(plan, stack)
 
 
-def grouped(plan: RoutedPlan, *, x: Named, stack: Stack, **options: Any) -> None:
-    """The options are those of `_multiply`."""
-    is_widened = widening.pays(plan, stack)
-    parts = widening.windows(plan, stack, plan.arrays[x].dtype) if is_widened else [(stack, None)]
-    for own, window in parts:
-        _multiply(plan, x=x, stack=own, window=window, **options)
-
-
-def _multiply(
+def grouped(
     plan: RoutedPlan,
     *,
     x: Named,
     stack: Stack,
-    window: Named | None,
     out: Named,
     routes_per_row: int,
     sorted_out: bool = False,
@@ -70,35 +61,47 @@ def _multiply(
     preactivations: Named | None = None,
     out_in_planes: bool = False,
 ) -> None:
-    (experts, height, k), (_, rows, blocks, has_queue) = stack.shape, plan.sorting
+    (_, rows, blocks, has_queue), architecture = plan.sorting, plan.machine.architecture
+    edges = Named("edges") if routes_per_row == CONTIGUOUS and rows == FULL_ROWS else None
+    for own, window in widening.windows(plan, stack, plan.arrays[x].dtype):
+        format, (n, as_stored) = own.format, _columns_and_axes(own, activation)
+        values, own_scales = format.arrays(plan, own, *as_stored)
+        own_x, x_scales, per_row = format.prepare_rows(plan, plan.sorting, x, routes_per_row)
+        weights = values, *format.prepare_scales(plan, plan.sorting, own_scales, *as_stored)
+        k = plan.arrays[own_x].shape[1]  # which may be padded now
+        layout = n, k, per_row, sorted_out, activation, own.transposed, rows
+        facts = format, blocks, preactivations is not None, plan.arrays[out].dtype
+        tall = Problem.of(GemmConfig(*layout, TALL_BLOCKS, out_in_planes), *facts)
+        has_tall_blocks = has_queue and not window and shipped.for_gemm(architecture, tall)
+        for share in (PLAIN_BLOCKS, TALL_BLOCKS) if has_tall_blocks else (EVERY_BLOCK,):
+            tables = *BLOCK_TABLES, None if share == EVERY_BLOCK else Named("queue"), window, edges
+            arrays = own_x, x_scales, *weights, out, *tables, scales, bias, preactivations
+            config = GemmConfig(*layout, share, out_in_planes)
+            _launch(plan, tall._replace(share=share), arrays, format, config)
+
+
+def _columns_and_axes(stack: Stack, activation: Activation | None) -> tuple[int, tuple[int, ...]]:
+    """The columns of the output, and the shape in which the kernel sees the weights."""
+    experts, height, k = stack.shape
     n = height // 2 if activation and activation.gated else height
     axes: tuple[int, ...] = (height,) if n == height else (2, n)
     if activation and activation.interleaved:
         axes = (height,) if stack.transposed else (n, 2)
-    as_stored = (k, *axes) if stack.transposed else (*axes, k)
-    format, architecture = stack.format, plan.machine.architecture
-    values, own_scales = format.arrays(plan, stack, experts, *as_stored)
-    is_sliced = routes_per_row == CONTIGUOUS and rows == FULL_ROWS
-    edges = Named("edges") if is_sliced else None
-    x, x_scales, routes_per_row = format.prepare_rows(plan, plan.sorting, x, routes_per_row)
-    weights = values, *format.prepare_scales(plan, plan.sorting, own_scales, experts, *as_stored)
-    k = plan.arrays[x].shape[1]  # which may be padded now
-    layout = n, k, routes_per_row, sorted_out, activation, stack.transposed, rows
-    facts = format, blocks, preactivations is not None, plan.arrays[out].dtype
-    tall = Problem.of(GemmConfig(*layout, TALL_BLOCKS, out_in_planes), *facts)
-    has_tall_blocks = has_queue and not window and shipped.for_gemm(architecture, tall)
-    for share in (PLAIN_BLOCKS, TALL_BLOCKS) if has_tall_blocks else (EVERY_BLOCK,):
-        config, problem = GemmConfig(*layout, share, out_in_planes), tall._replace(share=share)
-        tuned = stored.for_gemm(plan.machine, problem, format)
-        tiles = tuned or shipped.for_gemm(architecture, problem)
-        assert tiles, problem
-        most = min(blocks // 2, experts + 1) if share == TALL_BLOCKS else blocks
-        kernel, tiles, grid = spread(plan, grouped_gemm, tiles, count_tiles(problem, tiles, most))
-        tables = *BLOCK_TABLES, None if share == EVERY_BLOCK else Named("queue"), window, edges
-        arrays = x, x_scales, *weights, out, *tables, scales, bias, preactivations
-        early = tiles.chained or share != EVERY_BLOCK
-        plan.launch(kernel, (grid,), *arrays, format, config, tiles, early=early)
-        plan.gemms.append(Gemm(problem, arrays, format, config, tiles, most))
+    return n, (experts, k, *axes) if stack.transposed else (experts, *axes, k)
+
+
+def _launch(
+    plan: RoutedPlan, problem: Problem, arrays: tuple[Any, ...], format: Format, config: GemmConfig
+) -> None:
+    tuned = stored.for_gemm(plan.machine, problem, format)
+    tiles = tuned or shipped.for_gemm(plan.machine.architecture, problem)
+    assert tiles, problem
+    blocks = plan.sorting.blocks
+    most = min(blocks // 2, plan.experts + 1) if problem.share == TALL_BLOCKS else blocks
+    kernel, tiles, grid = spread(plan, grouped_gemm, tiles, count_tiles(problem, tiles, most))
+    early = tiles.chained or problem.share != EVERY_BLOCK
+    plan.launch(kernel, (grid,), *arrays, format, config, tiles, early=early)
+    plan.gemms.append(Gemm(problem, arrays, format, config, tiles, most))
 
 
 def sum_routes(

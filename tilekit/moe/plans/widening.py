@@ -19,7 +19,13 @@ def pays(plan: RoutedPlan, stack: Stack) -> bool:
 
 
 def windows(plan: RoutedPlan, stack: Stack, dtype: str) -> Iterator[tuple[Stack, Named | None]]:
-    """Launches the widening of some experts, and gives them with their window, until all are."""
+    """Launches the widening of some experts, and gives them with their window, until all are.
+
+    Where widening does not pay, it gives the stack as it is.
+    """
+    if not pays(plan, stack):
+        yield stack, None
+        return
     stored = stack.reversed() if stack.is_reversed else stack
     experts, *matrix = stored.shape
     size = -(-experts // -(-experts // (MOST_WEIGHTS // math.prod(matrix))))
