@@ -230,6 +230,41 @@ def test_a_new_batch_does_not_recompile_whatever_python_makes_of_it():
 
 
 @pytest.mark.parametrize(
+    "trace",
+    [
+        "torch.compile(Model(), backend='aot_eager', dynamic=True)(x)",
+        "torch.export.export(Model(), (x,), strict=False)",
+    ],
+    ids=["compile", "export"],
+)
+def test_kernels_keep_pythons_builtins_while_an_op_is_traced(python, trace):
+    """In a new process, since cuTile learns the builtins when it reads its first kernel."""
+    script = f"""
+        import cuda.tile as ct, pytest, tilekit, torch
+
+        @tilekit.tile_kernel
+        def clamp(x):
+            ct.store(x, 0, min(max(ct.load(x, 0, 16), 2), len((1, 2, 3))))
+
+        @tilekit.custom_op("tests::clamped")
+        def clamped(x: torch.Tensor) -> torch.Tensor:
+            clamp[1](x)
+            return x.clone()
+
+        class Model(torch.nn.Module):
+            def forward(self, x):
+                return clamped(x + 0)
+
+        x = torch.arange(16.0)
+        with pytest.raises(Exception, match="writes to `x`"):
+            {trace}
+        clamp[1](x)
+        assert x.tolist() == [2] * 3 + [3] * 13
+    """
+    python(script=script)
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"intermediates": 2, "backward": print}, "`intermediates` is 2"),

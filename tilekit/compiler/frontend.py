@@ -1,5 +1,6 @@
 """The one adapter to cuda-tile's compiler front end, and the only user of its private names."""
 
+import builtins
 import inspect
 import io
 import sys
@@ -33,6 +34,7 @@ marking_slices = ContextVar("tilekit.marking_slices", default=False)
 exclusive = fork_safe_lock()
 """Held by the front end and by late imports, whose own locks are not safe to fork."""
 _INSPECT_AS_IMPORTED = SimpleNamespace(**vars(inspect) | {"findsource": sources.find})
+_BUILTINS = {"len": len, "min": min, "max": max}
 
 
 def has_dependent_launch(version: str) -> bool:
@@ -109,7 +111,7 @@ def export(
             f"Python has no source code for kernel {function.__name__}, and cuTile compiles from"
             " source. Define it in a file or a notebook cell, not with exec or at the plain prompt."
         ) from None
-    with exclusive, _afresh(function, version):
+    with exclusive, _with_pythons_builtins(), _afresh(function, version):
         compilation.export_kernel(
             ct.kernel(function, **thaw_options(options)),
             [signature],
@@ -138,6 +140,19 @@ def small_matmul(version: str, architecture: str) -> bytes:
     convention = compilation.CallingConvention.cutile_python_v3()
     signature = compilation.KernelSignature([array], convention, "square")
     return export(square, (), signature, version, architecture, with_lines=False)
+
+
+@contextmanager
+def _with_pythons_builtins() -> Iterator[None]:
+    """torch.export replaces some, as does the search for an op's shapes. cuTile knows them by
+    identity, and keeps those that it finds when its passes are imported."""
+    current = vars(builtins)
+    replaced = {name: current[name] for name, own in _BUILTINS.items() if current[name] is not own}
+    current.update(_BUILTINS)
+    try:
+        yield
+    finally:
+        current.update(replaced)
 
 
 @contextmanager

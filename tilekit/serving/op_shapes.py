@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 from torch.utils._pytree import tree_leaves
 
+from ..compiler import frontend
 from ..core import modes
 
 SkippedLaunch = Callable[[Callable[..., Any], tuple[Any, ...]], None]
@@ -56,7 +57,8 @@ def finding_shapes(skip: SkippedLaunch, args: Any) -> Iterator[None]:
         "max": _picking(_max, torch.sym_max),
     }
     patch = mock.patch.multiple(builtins, **symbolic) if shape_env else contextlib.nullcontext()
-    with modes.dry_run(_Shapes(skip, shape_env)), patch:
+    # The front end swaps the builtins too, so another thread's must not overlap this one.
+    with modes.dry_run(_Shapes(skip, shape_env)), frontend.exclusive, patch:
         yield
 
 
