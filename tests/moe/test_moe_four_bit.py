@@ -96,11 +96,34 @@ def test_a_layer_and_its_gradients(device, format):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("format", ["mxfp4", "int4", "int4 by rows", "nvfp4 in halves"])
+def test_the_gradients_of_few_routes_unpack_in_the_gemm(recorder, device, format):
+    recorder.interprets = True
+    problem = FourBitProblem.random(device, 20, 2, 16, hidden=256, format=format)
+    recorder.take()
+    problem.check(problem.solve(["input"]))
+    assert "unpack_tiles" not in [launch.key.kernel for launch in recorder.take()]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("format", MAIN)
+def test_tall_blocks(recorder, device, format):
+    recorder.interprets = True
+    problem = FourBitProblem.random(device, 280, 1, 2, hidden=1056, inner=1056, format=format)
+    problem.ids[:150], problem.ids[150:] = 0, 1
+    recorder.take()
+    problem.check(problem.solve(["route_weights"]))
+    shares = [launch.key.constants.get("config.share") for launch in recorder.take()]
+    assert shares.count("tall") >= 2
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("format", "options"),
     [
         ("mxfp4", {"activation": ACTIVATIONS["gpt_oss"], "hidden": 96, "inner": 160}),
         ("mxfp4", {"tokens": 1, "hidden": 96, "inner": 160, "biased": True}),
+        ("mxfp4", {"tokens": 1, "hidden": 4096, "inner": 32}),
         ("mxfp4", {"tokens": 70, "hidden": 288, "inner": 32, "dtype": torch.float16}),
         ("int4", {"tokens": 130, "inner": 96, "dtype": torch.float16, "biased": True}),
         ("int4 by rows", {"hidden": 8, "inner": 24, "activation": ACTIVATIONS["relu2"]}),

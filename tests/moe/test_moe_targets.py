@@ -138,10 +138,26 @@ def test_the_untuned_tiles(target):
 
 @pytest.mark.exhaustive
 def test_hoppers_4_bit_tiles():
-    sizes = [(tokens, 2048, 2048) for tokens in TOKENS.values()] + [(512, 512, 512), (4, 512, 8192)]
-    wanted = [passes.check_forward(layer(*own, f)) for own, f in zip(sizes, cycle(GROUPS))]
-    tables = (own for when, own in hopper.GEMM.items() if when.startswith("4-bit"))
-    assert tiles_of(inspected("sm_90", wanted)) == {t for own in tables for t in own.values()}
+    """Long rows have the most scales, which may leave too little shared memory."""
+    wanted = [
+        passes.check_forward(layer(*own))
+        for own in [
+            (TOKENS[16], 7168, 4096, "int4"),
+            (TOKENS[16], 7168, 256, "mxfp4"),
+            (TOKENS[32], 4096, 2048, "int4"),
+            (TOKENS[32], 2048, 512, "nvfp4"),
+            (TOKENS[64], 2048, 2048, "mxfp4"),
+            (TOKENS[64], 2048, 512, "nvfp4"),
+            (TOKENS[128], 2880, 2880, "nvfp4"),
+            (TOKENS[128], 512, 512, "mxfp4"),
+        ]
+    ]
+    reports = inspected("sm_90", wanted)
+    tables = (own for when, own in hopper.GEMM.items() if when.startswith(("4-bit", "nvfp4")))
+    assert tiles_of(reports) == {tiles for own in tables for tiles in own.values()}
+    for report in reports:
+        assert report.blocks_per_multiprocessor >= report.key.constants.get("tiles.occupancy", 1)
+    assert_pipelined(own for own in reports if own.key.constants.get("tiles.latency") == 4)
 
 
 @pytest.mark.parametrize(("target", "format"), list(zip(TARGETS, cycle(GROUPS))))
@@ -154,7 +170,7 @@ def test_4_bit_weights_on_every_architecture(target, format):
         reports = inspected(target, requests(160, *[512] * (target in FAMILIES)), slice(-2, -1))
         assert tiles_of(reports) <= {*untuned.GEMM["4-bit weights"].values()}
     if target in FAMILIES:
-        call, kept = layer(24, 1056, 512, format), ArraySpec((48, 1024), "bfloat16")
+        call, kept = layer(12, 1056, 512, format), ArraySpec((24, 1024), "bfloat16")
         back = passes.check_backward(call, call.operands.input, kept, [True] + [False] * 5)
         reports = inspected(target, requests(1, 4096), slice(1))
         reports += inspected(target, requests(24), slice(3)) + inspected(

@@ -36,6 +36,8 @@ class Tiles:
     """A persistent loop over tiles stays apart from the loop over steps, which tileiras merges."""
     unroll: int = 1
     """So many steps are loaded together. It serves where tileiras will not load a step ahead."""
+    bounded: bool = False
+    """A block past the used ones ends at once. Each other block waits a little longer to start."""
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,7 @@ class Format:
     """Scales that kernels see as bytes all hold this, while tiles are tuned."""
     most_vector_weights: ClassVar[float] = math.inf
     """With more to multiply in a decoding step, tensor cores are faster."""
+    most_vector_weights_of_one_token: ClassVar[float] = math.inf
     weights_per_sum: ClassVar[int] = 1
     """So many of a row share each partial sum of a decoding step."""
 

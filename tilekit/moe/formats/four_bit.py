@@ -26,8 +26,10 @@ WORD = 8
 """The weights in a uint32."""
 _WORD_BYTES = 4
 _PADDED_TILE, _WIDENED_TILE = 4096, (32, 256)
-_LEAST_WIDENED_ROWS, _LEAST_WIDENED_ROWS_IN_REVERSE = 700, 48
+_LEAST_WIDENED_ROWS, _LEAST_WIDENED_ROWS_IN_REVERSE = 700, 3
 _PRELOADED_BYTES, _MOST_PRELOADS = 16 << 10, 8
+_MANY_SCALE_BYTES = 512
+"""With more in a row, a wide tile's preloaded scales leave little shared memory for its steps."""
 _LEAST_SORTED_HEIGHT = 2048
 """With so many columns, full blocks gain more from TMA than a sorted copy of the input costs."""
 
@@ -36,7 +38,8 @@ _LEAST_SORTED_HEIGHT = 2048
 class FourBit(Format):
     """An expert is stored as [`height`, `k`], and `group` weights of a row share a scale."""
 
-    bits, weights_per_sum, most_vector_weights = 4, WORD, 160 << 20
+    bits, weights_per_sum = 4, WORD
+    most_vector_weights, most_vector_weights_of_one_token = 64 << 20, 384 << 20
     largest: ClassVar[float]
     """A quantiser brings a group's largest magnitude to about this."""
     largest_scale: ClassVar[float] = 0.0
@@ -187,7 +190,9 @@ class FourBit(Format):
 
     @property
     def traits(self) -> tuple[str, ...]:
-        return "4-bit weights", f"{self.name} in groups of {self.group}"
+        row_bytes = self.k // self.group * dtypes.ITEMSIZES[self.scales_dtype]
+        many = ["many scales"] * (row_bytes > _MANY_SCALE_BYTES)
+        return "4-bit weights", f"{self.name} in groups of {self.group}", *many
 
     @property
     def least_widened_rows(self) -> int:

@@ -68,7 +68,8 @@ class Fp8(Format):
 
     name, public_class, parts, own_dtypes, bits = "fp8", Fp8Weights, ("values", "scales"), (FP8,), 8
     plain_scale_byte = 124
-    most_vector_weights = 160 << 20  # without tensor cores, converting takes longer than reading
+    # Without tensor cores, converting takes longer than reading.
+    most_vector_weights = most_vector_weights_of_one_token = 160 << 20
 
     per_expert: int
     row_stride: int = 0

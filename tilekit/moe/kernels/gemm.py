@@ -235,7 +235,7 @@ def grouped_gemm(
         while tile < used * columns:
             compute(tile, used)
             tile += ct.num_blocks(0)
-    elif config.share == EVERY_BLOCK and window is None:
+    elif config.share == EVERY_BLOCK and window is None and not tiles.bounded:
         compute(ct.bid(0), ct.num_blocks(0) // columns)
     elif ct.bid(0) < used * columns:
         compute(ct.bid(0), used)

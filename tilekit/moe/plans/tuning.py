@@ -72,6 +72,7 @@ def candidates(gemm: Gemm) -> list[Tiles]:
                 serial=shipped.serial,
                 separate=shipped.separate,
                 unroll=shipped.unroll,
+                bounded=shipped.bounded,
                 chained=config.rows <= 64 and not persistent,
             )
             found.append(gemm.problem.fitted(own))

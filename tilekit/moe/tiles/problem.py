@@ -50,7 +50,7 @@ class Problem(NamedTuple):
             **dict.fromkeys(format.traits, True),
             "gathered": config.routes_per_row > SORTED,
             "scattered": not config.sorted_out,
-            "few blocks": _has_few_blocks(config, blocks * height),
+            "few blocks": _has_few_blocks(config, format, blocks * height),
             "keeps preactivations": keeps_preactivations,
             "output in planes": config.out_in_planes,
             "float32 output": out == "float32",
@@ -91,7 +91,8 @@ class Problem(NamedTuple):
         )
 
 
-def _has_few_blocks(config: GemmConfig, columns: int) -> bool:
+def _has_few_blocks(config: GemmConfig, format: Format, columns: int) -> bool:
     if config.rows == 16:
-        return config.k >= _LONG_K and columns <= 64 * HOPPER_MULTIPROCESSORS
+        each = 128 if format.bits == 4 else 64
+        return config.k >= _LONG_K and columns <= each * HOPPER_MULTIPROCESSORS
     return config.rows == 64 and columns <= 512 * HOPPER_MULTIPROCESSORS

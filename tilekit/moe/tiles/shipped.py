@@ -9,7 +9,7 @@ from .problem import Problem
 
 _BY_ARCHITECTURE = {"sm_90": hopper}
 _LONG_ROW, _LEAST_VECTOR_DEPTH = 8192, 128
-_FOUR_BIT_TILE = 8192
+_FOUR_BIT_TILE, _TALL_MATRIX = 8192, 4096
 
 
 def for_gemm(architecture: str, problem: Problem) -> Tiles | None:
@@ -35,7 +35,8 @@ def for_vectors(matrices: int, n: int, k: int, bits: int) -> tuple[int, int]:
     lanes = power_of_two(matrices)
     depth = max(_LEAST_VECTOR_DEPTH, min(1024, power_of_two(k)))
     if bits == 4:
-        return math.gcd(n, _FOUR_BIT_TILE // (lanes * depth)), depth
+        weights = _FOUR_BIT_TILE * (2 if n >= _TALL_MATRIX else 1)
+        return math.gcd(n, weights // (lanes * depth)), depth
     if lanes > 2:
         return 2, max(_LEAST_VECTOR_DEPTH, min(1024 // lanes, power_of_two(k)))
     rows = 4 if k > _LONG_ROW and bits == 16 else 4 // lanes
