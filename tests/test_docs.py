@@ -13,6 +13,13 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^```(\w+) ?(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+# In a first draw Hypothesis reads a checkout's modules, and older versions count that time.
+CONFTEST = """
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("docs", suppress_health_check=[HealthCheck.too_slow])
+settings.load_profile("docs")
+"""
 
 
 @pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
@@ -25,6 +32,7 @@ def test_the_code_runs(page, gpu, python, tmp_path):
         hidden = {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
         return python(*command, script=code, check=False, XDG_CACHE_HOME=tmp_path, **hidden)
 
+    (tmp_path / "conftest.py").write_text(CONFTEST)
     code, blocks = "", FENCE.findall(page.read_text())
     for position, (language, tag, text) in enumerate(blocks):
         if language == "python" and (gpu or tag != "gpu"):
