@@ -2,8 +2,8 @@
 
     python moe_four_bit.py
 
-The model has four layers, random weights and a small vocabulary. It is written to disk in GPT-OSS's
-layout, and transformers loads it once as it is stored and once expanded.
+The model has four layers, random weights and a small vocabulary. It is timed in bf16, written to
+disk in GPT-OSS's layout, and timed again as transformers loads that.
 """
 
 import statistics
@@ -12,7 +12,7 @@ from functools import partial
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, GptOssConfig, Mxfp4Config
+from transformers import AutoModelForCausalLM, GptOssConfig
 from triton.testing import do_bench
 
 import tilekit
@@ -53,23 +53,18 @@ def compare_formats():
     print(f"NVFP4 over MXFP4: {statistics.geometric_mean(ratios):.2f}, at most {max(ratios):.2f}.")
 
 
-def write_checkpoint(folder):
-    config = GptOssConfig(vocab_size=VOCABULARY, num_hidden_layers=4, num_local_experts=EXPERTS)
-    with torch.device("cuda"):
-        tensors = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).state_dict()
+def write_checkpoint(model, folder):
+    tensors = model.state_dict()
     for name in [name for name in tensors if name.endswith("_proj")]:
         stack = moe.Mxfp4Weights.quantize(tensors.pop(name).mT)
         tensors |= {f"{name}_blocks": stack.blocks, f"{name}_scales": stack.scales}
     save_file(tensors, f"{folder}/model.safetensors", {"format": "pt"})
-    config.quantization_config = {"quant_method": "mxfp4"}
-    config.save_pretrained(folder)
+    model.config.quantization_config = {"quant_method": "mxfp4"}
+    model.config.save_pretrained(folder)
 
 
-def time_model(folder, name, **options):
+def time_model(name, model):
     """Its MoE blocks are timed with their routers, and without attention."""
-    model = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.bfloat16, experts_implementation="tilekit", **options
-    ).cuda()
     prompt = torch.randint(VOCABULARY, (1, 512), device="cuda")
     assert model.generate(prompt, min_new_tokens=4, max_new_tokens=4).shape == (1, 516)
     inputs = [normal(1, tokens, SIZE) for tokens in TOKENS]
@@ -82,10 +77,14 @@ def time_model(folder, name, **options):
 def main():
     moe.register_transformers()
     compare_formats()
+    config = GptOssConfig(vocab_size=VOCABULARY, num_hidden_layers=4, num_local_experts=EXPERTS)
+    options = {"dtype": torch.bfloat16, "experts_implementation": "tilekit"}
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config, **options).eval()
+    time_model("bf16", model)
     with tempfile.TemporaryDirectory() as folder:
-        write_checkpoint(folder)
-        time_model(folder, "mxfp4")
-        time_model(folder, "bf16", quantization_config=Mxfp4Config(dequantize=True))
+        write_checkpoint(model, folder)
+        time_model("mxfp4", AutoModelForCausalLM.from_pretrained(folder, **options).cuda())
 
 
 if __name__ == "__main__":
