@@ -224,3 +224,15 @@ def test_everyday_calls_answer_as_on_a_gpu():
     assert ones().record_stream(torch.cuda.Stream()) is None and torch.cuda.is_initialized()
     assert torch.cuda.Stream.priority_range() == (0, -3)
     assert torch.equal(torch.cuda.random.get_rng_state(), torch.get_rng_state())
+
+
+def test_a_program_may_be_the_first_to_need_dynamo(python):
+    """An optimizer imports it."""
+    script = """
+        import torch
+        weight = torch.ones(2, device="cuda", requires_grad=True)
+        weight.sum().backward()
+        torch.optim.SGD([weight], 0.25).step()
+        print(weight.tolist())
+    """
+    assert python("-m", "tilekit", "run", "script.py", script=script).stdout == "[0.75, 0.75]\n"

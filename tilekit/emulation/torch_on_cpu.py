@@ -1,6 +1,7 @@
 """torch's "cuda" device, streams and events, served on the CPU."""
 
 import contextlib
+import importlib
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -62,6 +63,8 @@ def _explaining(start_cuda: Callable[[], None]) -> Callable[[], None]:
 
 
 def install(patches: Patches, torch: Any, gpu: Gpu) -> None:
+    # Dynamo lists torch's functions by identity when it is imported, so it must see the real ones.
+    importlib.import_module("torch._dynamo")
     torch_callbacks.install(patches, torch, torch_placement.mode(torch))
     properties = SimpleNamespace(
         name=gpu.name,
