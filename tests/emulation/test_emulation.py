@@ -9,6 +9,7 @@ import cuda.tile as ct
 import numpy as np
 import pytest
 import torch
+import torch._dynamo  # which sets an environment variable of its own
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilekit
