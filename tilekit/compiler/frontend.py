@@ -34,7 +34,8 @@ marking_slices = ContextVar("tilekit.marking_slices", default=False)
 exclusive = fork_safe_lock()
 """Held by the front end and by late imports, whose own locks are not safe to fork."""
 _INSPECT_AS_IMPORTED = SimpleNamespace(**vars(inspect) | {"findsource": sources.find})
-_BUILTINS = {"len": len, "min": min, "max": max}
+BUILTINS: dict[str, Callable[..., Any]] = {"len": len, "min": min, "max": max}
+"""Python's own, of those that are replaced while an op is traced."""
 
 
 def has_dependent_launch(version: str) -> bool:
@@ -147,8 +148,8 @@ def _with_pythons_builtins() -> Iterator[None]:
     """torch.export replaces some, as does the search for an op's shapes. cuTile knows them by
     identity, and keeps those that it finds when its passes are imported."""
     current = vars(builtins)
-    replaced = {name: current[name] for name, own in _BUILTINS.items() if current[name] is not own}
-    current.update(_BUILTINS)
+    replaced = {name: current[name] for name, own in BUILTINS.items() if current[name] is not own}
+    current.update(BUILTINS)
     try:
         yield
     finally:

@@ -17,7 +17,6 @@ from ..core import modes
 
 SkippedLaunch = Callable[[Callable[..., Any], tuple[Any, ...]], None]
 """Takes the function from a call's arguments to its Launch, and those arguments."""
-_len, _min, _max = len, min, max
 
 
 def is_being_compiled() -> bool:
@@ -53,8 +52,8 @@ def finding_shapes(skip: SkippedLaunch, args: Any) -> Iterator[None]:
     shape_env = next((size.node.shape_env for size in sizes if type(size) is torch.SymInt), None)
     symbolic: dict[str, Any] = {
         "len": _length,
-        "min": _picking(_min, torch.sym_min),
-        "max": _picking(_max, torch.sym_max),
+        "min": _picking(frontend.BUILTINS["min"], torch.sym_min),
+        "max": _picking(frontend.BUILTINS["max"], torch.sym_max),
     }
     patch = mock.patch.multiple(builtins, **symbolic) if shape_env else contextlib.nullcontext()
     # The front end swaps the builtins too, so another thread's must not overlap this one.
@@ -71,7 +70,7 @@ def _is_called_by_the_op() -> bool:
 
 def _length(value: Any, /) -> Any:
     is_symbolic = isinstance(value, torch._subclasses.FakeTensor) and _is_called_by_the_op()
-    return value.shape[0] if is_symbolic and value.dim() else _len(value)
+    return value.shape[0] if is_symbolic and value.dim() else frontend.BUILTINS["len"](value)
 
 
 def _picking(plain: Callable[..., Any], symbolic: Callable[[Any, Any], Any]) -> Callable[..., Any]:
