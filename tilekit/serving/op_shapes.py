@@ -46,18 +46,24 @@ class _Shapes(modes.DryRun):
 
 @contextlib.contextmanager
 def finding_shapes(skip: SkippedLaunch, args: Any) -> Iterator[None]:
-    """Python's `len`, `min` and `max` would fix a symbolic size, or guard on it. torch.compile
-    replaces them in the code that it reads, and it does not read an op."""
     sizes = (size for leaf in tree_leaves(args) for size in getattr(leaf, "shape", [leaf]))
     shape_env = next((size.node.shape_env for size in sizes if type(size) is torch.SymInt), None)
+    patch = _with_symbolic_builtins() if shape_env else contextlib.nullcontext()
+    with modes.dry_run(_Shapes(skip, shape_env)), patch:
+        yield
+
+
+@contextlib.contextmanager
+def _with_symbolic_builtins() -> Iterator[None]:
+    """Python's `len`, `min` and `max` would fix a symbolic size, or guard on it. torch.compile
+    replaces them in the code that it reads, and it does not read an op."""
     symbolic: dict[str, Any] = {
         "len": _length,
         "min": _picking(frontend.BUILTINS["min"], torch.sym_min),
         "max": _picking(frontend.BUILTINS["max"], torch.sym_max),
     }
-    patch = mock.patch.multiple(builtins, **symbolic) if shape_env else contextlib.nullcontext()
     # The front end swaps the builtins too, so another thread's must not overlap this one.
-    with modes.dry_run(_Shapes(skip, shape_env)), frontend.exclusive, patch:
+    with frontend.exclusive, mock.patch.multiple(builtins, **symbolic):
         yield
 
 
