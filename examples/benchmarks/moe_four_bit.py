@@ -13,9 +13,9 @@ from functools import partial
 import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, GptOssConfig
-from triton.testing import do_bench
 
 import tilekit
+from gpu_measuring import replayed
 from tilekit import moe
 
 EXPERTS, TOP_K, SIZE, VOCABULARY = 32, 4, 2880, 4096
@@ -25,13 +25,6 @@ FORMATS = {"mxfp4": moe.Mxfp4Weights, "nvfp4": moe.Nvfp4Weights, "int4": moe.Int
 
 def normal(*shape):
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
-
-
-def replayed(run):
-    run()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        run()
-    return do_bench(graph.replay, warmup=1, rep=15, return_mode="median") * 1e3
 
 
 def layer(x, ids, weights, stacks):

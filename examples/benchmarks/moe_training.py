@@ -10,8 +10,8 @@ import sys
 from functools import partial
 
 import torch
-from triton.testing import do_bench
 
+from gpu_measuring import captured, median_time
 from tilekit.moe import Activation, MoeRouting, expert_layer
 
 MODELS = {  # experts, top_k, hidden, inner
@@ -48,17 +48,6 @@ def with_grouped_mm(ids, x, gate_up, down, scales):
     activated = torch.nn.functional.silu(both[:, : down.shape[2]]) * both[:, down.shape[2] :]
     rows = torch._grouped_mm(activated, down.mT, offsets)[routes.argsort()]
     return (rows.unflatten(0, ids.shape) * scales.to(x.dtype).unsqueeze(2)).sum(1)
-
-
-def median_time(run, milliseconds=40):
-    return do_bench(run, warmup=milliseconds / 8, rep=milliseconds, return_mode="median") * 1e3
-
-
-def captured(run):
-    run()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        run()
-    return graph
 
 
 def measure_step(layer, ids, leaves):

@@ -12,22 +12,15 @@ from pathlib import Path
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
-from triton.testing import do_bench
 
 import tilekit
+from gpu_measuring import replayed
 
 sys.path.append(str(Path(__file__).parent.parent))
 import paged_decode
 from paged_decode import decode, problem
 
 BATCHES, CONTEXTS = (1, 8, 64), (1024, 4096, 32768)
-
-
-def replayed(run, rep):
-    run()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        run()
-    return do_bench(graph.replay, warmup=1, rep=rep, return_mode="median") * 1e3
 
 
 def measure(batch, context):
