@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -12,6 +13,7 @@ from hypothesis import HealthCheck, settings
 import recorded_driver
 import tilekit
 from small_kernels import STORED
+from tilekit.ops import operation
 from tilekit.tuning import choices
 
 settings.register_profile(
@@ -78,6 +80,13 @@ def device(request):
 @pytest.fixture
 def recorder(monkeypatch, device):
     return recorded_driver.install(monkeypatch, has_gpu=device == "cuda")
+
+
+@pytest.fixture
+def recorded():
+    """The operations that this test alone has run or warmed."""
+    with patch.dict(operation.recorded, clear=True):
+        yield operation.recorded
 
 
 @pytest.fixture

@@ -190,9 +190,7 @@ def test_a_layers_options_need_a_layer():
             warmup_token_counts(1, 1, weights, **{name: value})
 
 
-def test_gating_and_the_backward_pass_are_stored_as_they_were_recorded(monkeypatch):
-    monkeypatch.setattr(usage, "recorded", recorded := {})
-    monkeypatch.setattr("tilekit.ops.operation.recorded", recorded)
+def test_gating_and_the_backward_pass_are_stored_as_they_were_recorded(recorded):
     Problem.random("cpu", 3, activation=GPT_OSS, biased=True, transposed=True).solve()
     Problem.random("cpu", mode=MoeInputMode.TOKEN_ROWS, biased=True).solve()
     warmup_topk_gating(ArraySpec((1, 37), np.float32), 3, scoring="sigmoid", backward=True)

@@ -220,9 +220,7 @@ def test_the_paths_agree_on_any_sequence_of_layers(recorder, device, is_fp8):
     run()
 
 
-def test_every_token_count_takes_a_few_traces_and_reaches_the_manifest(stand_in, monkeypatch):
-    monkeypatch.setattr(usage, "recorded", recorded := {})
-    monkeypatch.setattr("tilekit.ops.operation.recorded", recorded)
+def test_every_token_count_takes_a_few_traces_and_reaches_the_manifest(stand_in, recorded):
     x, weights = torch.ones(2000, 72).bfloat16(), torch.ones(7, 24, 72).bfloat16()
     ids = torch.zeros(2000, 2, dtype=torch.int32)
     for tokens in range(1, 2001):
