@@ -66,9 +66,6 @@ class Format:
     bits: ClassVar[int] = 16
     plain_scale_byte: ClassVar[int] = 0
     """Scales that kernels see as bytes all hold this, while tiles are tuned."""
-    most_vector_weights: ClassVar[float] = math.inf
-    """With more to multiply in a decoding step, tensor cores are faster."""
-    most_vector_weights_of_one_token: ClassVar[float] = math.inf
     weights_per_sum: ClassVar[int] = 1
     """So many of a row share each partial sum of a decoding step."""
 
@@ -154,6 +151,10 @@ class Format:
     @property
     def suits_vectors(self) -> bool:
         return True
+
+    def most_vector_weights(self, tokens: int) -> float:
+        """With more to multiply in a decoding step, tensor cores are faster."""
+        return math.inf
 
     @property
     def most_scattered_rows(self) -> int:

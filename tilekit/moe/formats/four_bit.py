@@ -39,7 +39,6 @@ class FourBit(Format):
     """An expert is stored as [`height`, `k`], and `group` weights of a row share a scale."""
 
     bits, weights_per_sum = 4, WORD
-    most_vector_weights, most_vector_weights_of_one_token = 64 << 20, 384 << 20
     largest: ClassVar[float]
     """A quantiser brings a group's largest magnitude to about this."""
     largest_scale: ClassVar[float] = 0.0
@@ -193,6 +192,9 @@ class FourBit(Format):
         row_bytes = self.k // self.group * dtypes.ITEMSIZES[self.scales_dtype]
         many = ["many scales"] * (row_bytes > _MANY_SCALE_BYTES)
         return "4-bit weights", f"{self.name} in groups of {self.group}", *many
+
+    def most_vector_weights(self, tokens: int) -> float:
+        return 64 << 20 if tokens > 1 else 384 << 20
 
     @property
     def least_widened_rows(self) -> int:

@@ -68,8 +68,6 @@ class Fp8(Format):
 
     name, public_class, parts, own_dtypes, bits = "fp8", Fp8Weights, ("values", "scales"), (FP8,), 8
     plain_scale_byte = 124
-    # Without tensor cores, converting takes longer than reading.
-    most_vector_weights = most_vector_weights_of_one_token = 160 << 20
 
     per_expert: int
     row_stride: int = 0
@@ -126,6 +124,10 @@ class Fp8(Format):
     @property
     def suits_vectors(self) -> bool:
         return not self.row_split % ALIGNED
+
+    def most_vector_weights(self, tokens: int) -> float:
+        """Without tensor cores, converting takes longer than reading."""
+        return 160 << 20
 
     @property
     def most_scattered_rows(self) -> int:

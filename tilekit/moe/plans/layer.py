@@ -108,11 +108,7 @@ class Layer(RoutedOperation):
         weights = routes * sum(math.prod(stack.shape[1:]) for stack in stacks)
         # Each route reads its expert for itself, so few of them may share one.
         is_sparse = tokens == 1 or 4 * routes <= self.experts
-        is_slow = any(
-            weights
-            > (own.most_vector_weights if tokens > 1 else own.most_vector_weights_of_one_token)
-            for own in (stack.format for stack in stacks)
-        )
+        is_slow = any(weights > stack.format.most_vector_weights(tokens) for stack in stacks)
         return (
             (weights <= _CACHED_WEIGHTS or (is_sparse and not is_slow))
             and not any(stack.transposed or stack.shape[2] % ALIGNED for stack in stacks)
