@@ -5,21 +5,30 @@ from dataclasses import dataclass
 import cuda.tile as ct
 
 from .four_bit import FourBit
+from .loading import GemmTile
 
 UNBIAS = 2.0**126
 """A code at the low end of a bfloat16's or a float32's exponent is so many times too small."""
+_CODE, _MAGNITUDES = 0x81C081C0, 0x01DC01DC
+"""In a pair of bfloat16s: the bits of a code, and those of its magnitude and of the one below."""
 
 
 @dataclass(frozen=True)
 class E2m1(FourBit):
     largest = 6.0
 
-    def planes_of(self, words: ct.Tile, dtype: ct.DType) -> tuple[ct.Tile, ...]:
-        """As bfloat16. One multiplication moves a nibble both to the sign's place and below."""
+    def planes_of(self, at: GemmTile, words: ct.Tile) -> tuple[ct.Tile, ...]:
+        """As bfloat16. One selection of bits parts two nibbles' magnitudes from their signs."""
+        # The last term is 0. Of a constant mask, the compiler would make one selection per plane.
+        mask = ct.astype(_MAGNITUDES + (at.expert >> 30), ct.uint32)
+        selections = tuple(
+            signs ^ (signs ^ magnitudes) & mask
+            for signs, magnitudes in ct.static_iter(((words << 8, words << 2), (words, words >> 6)))
+        )
         return tuple(
-            (words >> shift & mask) * factor & 0x81C081C0
-            for shift in ct.static_iter((0, 8))
-            for mask, factor in ct.static_iter(((0x000F000F, 0x1040), (0x00F000F0, 0x104)))
+            both << shift & _CODE
+            for both in ct.static_iter(selections)
+            for shift in ct.static_iter((4, 0))
         )
 
     def values_of(self, words: ct.Tile, nibble: int = 0) -> ct.Tile:

@@ -59,7 +59,7 @@ class FourBit(Format):
         """The arrays that `quantize` gives, for weights of that shape and dtype."""
         raise NotImplementedError
 
-    def planes_of(self, words: ct.Tile, dtype: ct.DType) -> tuple[ct.Tile, ...]:
+    def planes_of(self, at: GemmTile, words: ct.Tile) -> tuple[ct.Tile, ...]:
         """Four tiles of words, each of which holds two 16-bit floats."""
         raise NotImplementedError
 
@@ -251,7 +251,7 @@ class FourBit(Format):
         BN, BK = at.tiles.columns, at.tiles.depth
         PERIODS, GROUPS = BK // PERIOD, max(1, BK // self.group)
         words = ct.permute(stored.reshape((BN, PERIODS, 4, 4)), (0, 1, 3, 2))
-        a, b, c, d = self.planes_of(words.reshape((BN, PERIODS, 16)), at.x_dtype)
+        a, b, c, d = self.planes_of(at, words.reshape((BN, PERIODS, 16)))
         pairs = ct.cat((ct.cat((a, b), 2), ct.cat((c, d), 2)), 2).reshape((BN, BK // 2))
 
         def spread(own: ct.Tile) -> ct.Tile:

@@ -69,9 +69,9 @@ class Int4(FourBit):
     def scales_whole_rows(self) -> bool:
         return self.group == self.k
 
-    def planes_of(self, words: ct.Tile, dtype: ct.DType) -> tuple[ct.Tile, ...]:
+    def planes_of(self, at: GemmTile, words: ct.Tile) -> tuple[ct.Tile, ...]:
         """A nibble becomes the last bits of a float whose last bit counts ones."""
-        ones = 0x43004300 if dtype == ct.bfloat16 else 0x64006400
+        ones = 0x43004300 if at.x_dtype == ct.bfloat16 else 0x64006400
         return tuple(words >> 4 * plane & 0x000F000F | ones for plane in ct.static_iter(range(4)))
 
     def scaled_pairs(
