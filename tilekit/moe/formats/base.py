@@ -177,6 +177,9 @@ class Format:
 
     # In the GEMM
 
+    def first_sums(self, shape: tuple[int, int]) -> ct.Tile:
+        return ct.zeros(shape, ct.float32)
+
     def steps_with_scales(self, tiles: Tiles) -> int | None:
         """How many steps `preload_scales` serves, if not all."""
         return None

@@ -220,6 +220,10 @@ class FourBit(Format):
 
     # In a kernel
 
+    def first_sums(self, shape: tuple[int, int]) -> ct.Tile:
+        """Zeros. If it knew that, the compiler would copy the sums in every step."""
+        return ct.full(shape, ct.where(ct.bid(0) < 0, 1.0, 0.0), ct.float32)
+
     def steps_with_scales(self, tiles: Tiles) -> int | None:
         """tileiras would wait for a step's scales within the step, so they come in bulk."""
         if not self._preloads_scales:

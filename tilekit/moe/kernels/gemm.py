@@ -172,7 +172,7 @@ def grouped_gemm(
             if edges is not None:
                 span = span[0], ct.gather(edges, 2 * expert + 1)
         accs = tuple(
-            ct.zeros((BN, part[1]) if SWAP else (part[1], BN), ct.float32)
+            format.first_sums((BN, part[1]) if SWAP else (part[1], BN))
             for part in ct.static_iter(parts)
         )
         at = GemmTile(
