@@ -64,6 +64,11 @@ class GemmConfig:
         return planes.padded(self.n) if self.out_in_planes else self.n
 
     @property
+    def period(self) -> int:
+        """That of its rows in plane order, if it has any."""
+        return planes.period(self.rows)
+
+    @property
     def is_gated(self) -> bool:
         return self.activation is not None and self.activation.gated
 

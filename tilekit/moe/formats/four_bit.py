@@ -16,7 +16,7 @@ from ...ops.plan import Named, Plan, Spec, tall_grid
 from ..common import checks, planes
 from ..common.addressing import ZERO, indices
 from ..common.configs import FULL_ROWS, SORTED, GemmConfig, Tiles, power_of_two
-from ..common.planes import PERIOD, RUN
+from ..common.planes import LONGEST_PERIOD
 from ..common.sorting import BLOCK_TABLES, Sorting
 from .base import Format, Stack
 from .four_bit_copies import ORDERED_ROWS, order_in_planes, pad_scales, unpack_tiles
@@ -182,9 +182,9 @@ class FourBit(Format):
         is_sorted = is_tall and routes_per_row > SORTED
         height = sorting.slots if is_sorted else height
         out = plan.workspace(f"{x}_in_planes", dtype, height, planes.padded(k))
-        grid = tall_grid(planes.padded(k) // PERIOD, height, ORDERED_ROWS)
+        grid = tall_grid(planes.padded(k) // LONGEST_PERIOD, height, ORDERED_ROWS)
         order = (*BLOCK_TABLES, routes_per_row) if is_sorted else (None, None, 1)
-        plan.launch(order_in_planes, grid, x, out, *order, k)
+        plan.launch(order_in_planes, grid, x, out, *order, k, planes.period(sorting.rows))
         return out, None, SORTED if is_sorted else routes_per_row
 
     @property
@@ -209,14 +209,14 @@ class FourBit(Format):
 
     @property
     def searched_depths(self) -> tuple[int, ...]:
-        return (32, 64) if self.is_reversed else (PERIOD, 2 * PERIOD)
+        return (32, 64) if self.is_reversed else (LONGEST_PERIOD, 2 * LONGEST_PERIOD)
 
     def searched_swaps(self, config: GemmConfig) -> tuple[bool, ...]:
         """Only the MMA's left operand can come from registers."""
         return (True,)
 
     def takes_depth(self, depth: int, k: int) -> bool:
-        return self.is_reversed or depth >= PERIOD
+        return self.is_reversed or depth >= LONGEST_PERIOD
 
     # In a kernel
 
@@ -252,17 +252,17 @@ class FourBit(Format):
     def decode(self, at: GemmTile, k: int, stored: ct.Tile, scales: Any) -> ct.Tile:
         if self.is_reversed:
             return stored.astype(at.x_dtype).transpose()
-        BN, BK = at.tiles.columns, at.tiles.depth
-        PERIODS, GROUPS = BK // PERIOD, max(1, BK // self.group)
-        words = ct.permute(stored.reshape((BN, PERIODS, 4, 4)), (0, 1, 3, 2))
-        a, b, c, d = self.planes_of(at, words.reshape((BN, PERIODS, 16)))
+        BN, BK, RUN = at.tiles.columns, at.tiles.depth, at.config.period // 4
+        PERIODS, GROUPS, WORDS = BK // at.config.period, max(1, BK // self.group), RUN // WORD
+        words = ct.permute(stored.reshape((BN, PERIODS, 4, WORDS)), (0, 1, 3, 2))
+        a, b, c, d = self.planes_of(at, words.reshape((BN, PERIODS, 4 * WORDS)))
         pairs = ct.cat((ct.cat((a, b), 2), ct.cat((c, d), 2)), 2).reshape((BN, BK // 2))
 
         def spread(own: ct.Tile) -> ct.Tile:
             PER_RUN, RUNS = max(1, RUN // self.group), max(1, self.group // RUN)
             wide = ct.broadcast_to(own[:, :, None], (BN, GROUPS, RUNS))
             by_run = ct.permute(wide.reshape((BN, PERIODS, 4, PER_RUN)), (0, 1, 3, 2))
-            shape = BN, PERIODS, 4, PER_RUN, 4 // PER_RUN, 4, 2
+            shape = BN, PERIODS, 4, PER_RUN, WORDS // PER_RUN, 4, 2
             wider = ct.broadcast_to(by_run.reshape((BN, PERIODS, 1, PER_RUN, 1, 4, 1)), shape)
             return wider.reshape((BN, BK))
 

@@ -9,7 +9,7 @@ from ..common import planes
 from ..common.addressing import Int, indices, load_rows, row_group, store_rows
 from ..common.chaining import follow_previous
 from ..common.configs import FULL_ROWS
-from ..common.planes import PERIOD
+from ..common.planes import LONGEST_PERIOD
 
 ORDERED_ROWS = 16
 
@@ -22,6 +22,7 @@ def order_in_planes(
     owners: ct.Array | None,
     ROUTES_PER_ROW: Int,
     K: Int,
+    PERIOD: Int,
 ) -> None:
     """With `slots`, the results are in slot order, with zeros for the padding of used blocks."""
     follow_previous()
@@ -32,8 +33,8 @@ def order_in_planes(
         if row_group() // (FULL_ROWS // ORDERED_ROWS) >= ct.gather(owners, owners.shape[0] - 1):
             return
         source, live = max(route, 0) // ROUTES_PER_ROW, route >= 0
-    values = planes.in_planes(load_rows(x, source, live, ct.bid(0), PERIOD, K))
-    store_rows(out, row, row < out.shape[0], ct.bid(0), values, ct.cdiv(K, PERIOD) * PERIOD)
+    values = planes.in_planes(load_rows(x, source, live, ct.bid(0), LONGEST_PERIOD, K), PERIOD)
+    store_rows(out, row, row < out.shape[0], ct.bid(0), values, planes.padded(K))
 
 
 @tile_kernel(do_not_specialize="owners", num_worker_warps=4)

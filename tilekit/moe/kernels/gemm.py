@@ -16,7 +16,7 @@ from ..common.configs import (
     GemmConfig,
     Tiles,
 )
-from ..common.planes import PERIOD, in_planes, store_in_planes
+from ..common.planes import in_planes, store_in_planes
 from ..formats import Format
 from ..formats.loading import GemmTile
 from .activations import activate
@@ -130,11 +130,11 @@ def grouped_gemm(
         result = acc.astype(out.dtype).transpose() if SWAP else acc.astype(out.dtype)
         if config.out_columns != N:
             result = ct.where(indices(n * width, width)[None, :] < N, result, 0)
-        if config.out_in_planes and width < PERIOD:
+        if config.out_in_planes and width < config.period:
             row = indices(m * BM + part[0], part[1])
-            store_in_planes(out, row, n, result, config.out_columns)
+            store_in_planes(out, row, n, result, config.out_columns, config.period)
         elif config.sorted_out:
-            result = in_planes(result) if config.out_in_planes else result
+            result = in_planes(result, config.period) if config.out_in_planes else result
             view, row = in_slot_order(out, m, part, width)
             view.store((row, n), result)
         elif edges is not None:
