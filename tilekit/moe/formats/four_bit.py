@@ -19,13 +19,13 @@ from ..common.configs import FULL_ROWS, SORTED, GemmConfig, Tiles, power_of_two
 from ..common.planes import LONGEST_PERIOD
 from ..common.sorting import BLOCK_TABLES, Sorting
 from .base import Format, Stack
-from .four_bit_copies import ORDERED_ROWS, order_in_planes, pad_scales, unpack_tiles
+from .four_bit_copies import ORDERED_ROWS, launch_padding, order_in_planes, unpack_tiles
 from .loading import GemmTile, VectorRows
 
 WORD = 8
 """The weights in a uint32."""
 _WORD_BYTES = 4
-_PADDED_TILE, _WIDENED_TILE = 4096, (32, 256)
+_WIDENED_TILE = 32, 256
 _LEAST_WIDENED_ROWS, _LEAST_WIDENED_ROWS_IN_REVERSE = 700, 3
 _PRELOADED_BYTES, _MOST_PRELOADS = 16 << 10, 8
 _MANY_SCALE_BYTES = 512
@@ -161,11 +161,7 @@ class FourBit(Format):
         if padded != groups or spec.alignment != ALIGNMENT:
             shape = min(sorting.blocks, experts), *rows, padded
             given, own = own, plan.workspace(f"padded {own}", spec.dtype, *shape)
-            width = min(power_of_two(padded), _PADDED_TILE)
-            tiles = -(-self.height // (_PADDED_TILE // width)) * -(-padded // width)
-            grid = tall_grid(tiles, sorting.blocks, 1)
-            constants = self.height, groups, padded, width, _PADDED_TILE
-            plan.launch(pad_scales, grid, given, own, Named("owners"), *constants)
+            launch_padding(plan, sorting.blocks, given, own)
         return (None, *scales[1:]), own
 
     @property

@@ -1,17 +1,22 @@
 """The copies that a GEMM of 4-bit weights may need first: of its rows, scales or weights."""
 
+import math
 from typing import Any
 
 import cuda.tile as ct
 
+from ...arrays.dtypes import ITEMSIZES
 from ...kernel import tile_kernel
+from ...ops.plan import Named, Plan, Spec, tall_grid
 from ..common import planes
 from ..common.addressing import Int, indices, load_rows, row_group, store_rows
 from ..common.chaining import follow_previous
-from ..common.configs import FULL_ROWS
+from ..common.configs import FULL_ROWS, power_of_two
 from ..common.planes import LONGEST_PERIOD
 
 ORDERED_ROWS = 16
+_PADDED_TILE, _WIDEST_PIECE = 4096, 8
+"""The scales that a block copies, and the most bytes that a thread reads at once."""
 
 
 @tile_kernel(do_not_specialize=("slots", "owners"), num_worker_warps=4)
@@ -37,6 +42,19 @@ def order_in_planes(
     store_rows(out, row, row < out.shape[0], ct.bid(0), values, planes.padded(K))
 
 
+def launch_padding(plan: Plan, blocks: int, scales: Named, out: Named) -> None:
+    """The copy is bound by its number of loads, so it sees the scales in the widest pieces."""
+    given, padded = plan.arrays[scales], plan.arrays[out].shape[-1]
+    (experts, *rows, groups), itemsize = given.shape, ITEMSIZES[given.dtype]
+    piece = math.gcd(groups * itemsize, given.alignment, _WIDEST_PIECE)
+    pieces = groups * itemsize // piece
+    plan.array(scales, Spec((experts, *rows, pieces), f"uint{8 * piece}", given.alignment))
+    height, width = math.prod(rows), min(power_of_two(padded), _PADDED_TILE)
+    grid = tall_grid(-(-height // (_PADDED_TILE // width)) * -(-padded // width), blocks, 1)
+    constants = height, groups, pieces, padded, width, _PADDED_TILE
+    plan.launch(pad_scales, grid, scales, out, Named("owners"), *constants)
+
+
 @tile_kernel(do_not_specialize="owners", num_worker_warps=4)
 def pad_scales(
     scales: ct.Array,
@@ -44,6 +62,7 @@ def pad_scales(
     owners: ct.Array,
     HEIGHT: Int,
     GROUPS: Int,
+    PIECES: Int,
     PADDED: Int,
     WIDTH: Int,
     TILE: Int,
@@ -59,7 +78,8 @@ def pad_scales(
         row, column = indices(ct.bid(0) // across * ROWS, ROWS), ct.bid(0) % across
         source = expert.astype(ct.int64) * HEIGHT + row
         target = ct.where(is_by_block, block, expert).astype(ct.int64) * HEIGHT + row
-        values = load_rows(scales, source, row < HEIGHT, column, WIDTH, GROUPS)
+        pieces = load_rows(scales, source, row < HEIGHT, column, WIDTH * PIECES // GROUPS, PIECES)
+        values = ct.unpack_from_bytes(ct.pack_to_bytes(pieces), out.dtype).reshape((ROWS, WIDTH))
         store_rows(out, target, row < HEIGHT, column, values, PADDED)
     if (ct.bid(0) == 0) & (block == 0):
         follow_previous()
