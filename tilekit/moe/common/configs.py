@@ -38,6 +38,8 @@ class Tiles:
     """So many steps are loaded together. It serves where tileiras will not load a step ahead."""
     bounded: bool = False
     """A block past the used ones ends at once. Each other block waits a little longer to start."""
+    shrinks: bool = False
+    """A block whose routes fill at most half of it takes a tile of half the height."""
 
 
 @dataclass(frozen=True)

@@ -194,8 +194,9 @@ class Fp8(Format):
             zeros = ct.where(ct.bid(0) < 0, acc, zeros)
         products = at.mma(rows, w, zeros, True)
         if config.routes_per_row == SORTED:
-            scale = ct.load(at.x_scales, (k, at.m), (1, config.rows), latency=at.tiles.latency)
-            scale = scale.reshape((config.rows,))
+            index = k, at.m * (config.rows // route.shape[0])
+            scale = ct.load(at.x_scales, index, (1, route.shape[0]), latency=at.tiles.latency)
+            scale = scale.reshape(route.shape)
         else:
             offsets = k * at.x_scales.shape[1] + max(route, 0) // config.routes_per_row
             scale = at.x_scales.get_raw_memory().load_offset(offsets)

@@ -75,8 +75,8 @@ def grouped_gemm(
     width = BN // HALVES
     columns = ct.cdiv(config.out_columns, width)
     # A tile's sides are powers of two, so a tall one is two parts.
-    parts = ((0, BM), (BM, TALL_ROWS - BM)) if config.share == TALL_BLOCKS else ((0, BM),)
-    step, end_expert = parts[-1][1], weights.shape[0]
+    whole = ((0, BM), (BM, TALL_ROWS - BM)) if config.share == TALL_BLOCKS else ((0, BM),)
+    end_expert = weights.shape[0]
     if window is not None:
         first_block, used, first_expert, end_expert = tuple(
             ct.gather(window, i, check_bounds=False) for i in ct.static_iter(range(4))
@@ -86,15 +86,16 @@ def grouped_gemm(
         if ct.static_eval(frontend.exporting.get() == "13.2"):  # it has no traversal_steps
             own = array.slice(0, m * BM + part[0], m * BM + part[0] + part[1])
             return own.tiled_view((part[1], size), padding_mode=ZERO), 0
+        step = TALL_ROWS - BM if config.share == TALL_BLOCKS else part[1]
         view = array.tiled_view((part[1], size), padding_mode=ZERO, traversal_steps=(step, size))
         return view, m * (BM // step) + part[0] // step
 
     def load_rows(m: int, k: int, part: Part, route: ct.Tile, span: tuple[int, int]) -> ct.Tile:
         if ROUTES_PER_ROW == CONTIGUOUS:
             if ct.static_eval(frontend.exporting.get() == "13.2"):
-                return ct.load(x.slice(0, *span), (0, k), (BM, BK), padding_mode=ZERO)
+                return ct.load(x.slice(0, *span), (0, k), (part[1], BK), padding_mode=ZERO)
             # It runs on into the next expert's rows, whose results are not stored.
-            rows = x.tiled_view((BM, BK), padding_mode=ZERO, traversal_steps=(1, BK))
+            rows = x.tiled_view((part[1], BK), padding_mode=ZERO, traversal_steps=(1, BK))
             return rows.load((span[0], k), latency=LATENCY)
         if ROUTES_PER_ROW == SORTED:
             view, row = in_slot_order(x, m, part, BK)
@@ -159,6 +160,13 @@ def grouped_gemm(
         if window is not None:
             m += first_block
         expert = ct.gather(owners, m, check_bounds=False)
+        shrinks = tiles.shrinks and config.share != TALL_BLOCKS
+        if not shrinks or ct.gather(slots, m * BM + BM // 2, check_bounds=False) >= 0:
+            multiply(m, n, expert, whole)
+        else:  # The other half of a sorted output stays unwritten. No result depends on padding.
+            multiply(m, n, expert, ((0, BM // 2),))
+
+    def multiply(m: int, n: int, expert: int, parts: tuple[Part, ...]) -> None:
         active = (expert >= 0) & (expert < end_expert)
         if config.out_columns != N:
             active = active & (n * width < N)

@@ -73,6 +73,7 @@ def candidates(gemm: Gemm) -> list[Tiles]:
                 separate=shipped.separate,
                 unroll=shipped.unroll,
                 bounded=shipped.bounded,
+                shrinks=shipped.shrinks,
                 chained=config.rows <= 64 and not persistent,
             )
             found.append(gemm.problem.fitted(own))
