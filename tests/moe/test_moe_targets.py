@@ -144,12 +144,12 @@ def test_hoppers_4_bit_tiles():
         for own in [
             (TOKENS[16], 7168, 4096, "int4"),
             (TOKENS[16], 7168, 256, "mxfp4"),
-            (TOKENS[32], 4096, 2048, "int4"),
+            (TOKENS[32], 5120, 2048, "int4"),
             (TOKENS[32], 2048, 512, "nvfp4"),
             (TOKENS[64], 2048, 2048, "mxfp4"),
             (TOKENS[64], 2048, 512, "nvfp4"),
             (TOKENS[128], 2880, 2880, "nvfp4"),
-            (TOKENS[128], 512, 512, "mxfp4"),
+            (TOKENS[128], 6144, 384, "mxfp4"),
         ]
     ]
     reports = inspected("sm_90", wanted)

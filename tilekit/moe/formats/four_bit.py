@@ -28,8 +28,8 @@ _WORD_BYTES = 4
 _WIDENED_TILE = 32, 256
 _LEAST_WIDENED_ROWS, _LEAST_WIDENED_ROWS_IN_REVERSE = 700, 3
 _PRELOADED_BYTES, _MOST_PRELOADS = 16 << 10, 8
-_MANY_SCALE_BYTES = 512
-"""With more in a row, a wide tile's preloaded scales leave little shared memory for its steps."""
+_FEW_SCALE_BYTES, _MANY_SCALE_BYTES = 256, 512
+"""In a row. Preloaded scales take shared memory from a tile's steps, twice if it can shrink."""
 _LEAST_SORTED_HEIGHT = 2048
 """With so many columns, full blocks gain more from TMA than a sorted copy of the input costs."""
 
@@ -186,8 +186,9 @@ class FourBit(Format):
     @property
     def traits(self) -> tuple[str, ...]:
         row_bytes = self.k // self.group * dtypes.ITEMSIZES[self.scales_dtype]
+        few = ["few scales"] * (row_bytes <= _FEW_SCALE_BYTES)
         many = ["many scales"] * (row_bytes > _MANY_SCALE_BYTES)
-        return "4-bit weights", f"{self.name} in groups of {self.group}", *many
+        return "4-bit weights", f"{self.name} in groups of {self.group}", *few, *many
 
     def most_vector_weights(self, tokens: int) -> float:
         return 64 << 20 if tokens > 1 else 384 << 20
@@ -217,7 +218,9 @@ class FourBit(Format):
     # In a kernel
 
     def first_sums(self, shape: tuple[int, int]) -> ct.Tile:
-        """Zeros. If it knew that, the compiler would copy the sums in every step."""
+        """Zeros. If it knew that, the compiler would copy the sums of few routes in every step."""
+        if shape[1] >= FULL_ROWS:
+            return ct.zeros(shape, ct.float32)
         return ct.full(shape, ct.where(ct.bid(0) < 0, 1.0, 0.0), ct.float32)
 
     def steps_with_scales(self, tiles: Tiles) -> int | None:

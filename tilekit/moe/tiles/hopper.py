@@ -12,6 +12,7 @@ _LARGE = partial(Tiles, occupancy=1, warps=8, persistent=True, group=16)
 _FP8_64 = partial(_SMALL, 128, 128, 2, swap=False, latency=6, group=16)
 _UNPACKING_128 = partial(_LARGE, 128, 128, swap=True, persistent=False, latency=4)
 """At any other latency, tileiras would not pipeline NVFP4."""
+_GATHERED_WORDS = partial(_SMALL, 128, 128, 2, unroll=2, bounded=True)
 _GATHERED_64 = _SMALL(128, 64, 2, swap=False, group=16)
 _DEEP_16, _SCATTERING_128 = (
     _SMALL(64, 256, 1, latency=10, group=1),
@@ -28,33 +29,33 @@ GEMM: Table = {
     "fp8 input, gathered": dict.fromkeys((16, 32), _SMALL(64, 128, 4, latency=6)),
     "fp8 input, short k": {16: _SMALL(64, 128, 4, persistent=True)},
     "fp8 input": {
-        16: _SMALL(64, 128, 3, unroll=2),
-        32: _LOOPING(64, 128, 3),
+        16: _SMALL(64, 128, 4, latency=10, bounded=True),
+        32: _LOOPING(128, 128, 3, latency=6),
         64: _LARGE(128, 128, occupancy=2, warps=4, latency=6, serial=True),
         128: _LARGE(128, 128, latency=6, group=8, serial=True),
     },
     # Preloaded scales take shared memory, and where a block lacks that, tileiras drops `occupancy`.
     "4-bit weights, few blocks": {16: _SMALL(64, 256, 2, unroll=2)},
+    "4-bit weights, gathered, few scales": dict.fromkeys((32, 64), _GATHERED_WORDS(shrinks=True)),
     "4-bit weights, gathered": {
         16: _SMALL(128, 128, 3, unroll=2),
-        **dict.fromkeys((32, 64), _SMALL(128, 128, 2, unroll=2, bounded=True)),
-        128: _LARGE(128, 128, occupancy=2, warps=4, swap=True, persistent=False),
-    },
-    # tileiras pipelines these heights only for the other formats.
-    "nvfp4 in groups of 16": {
-        32: _LOOPING(64, 128, 4, unroll=2),
-        64: _LOOPING(128, 128, 2, unroll=2),
+        **dict.fromkeys((32, 64), _GATHERED_WORDS()),
+        128: _UNPACKING_128(occupancy=2, warps=4, latency=10),
     },
     "4-bit weights, short k": {
         16: _LOOPING(128, 128, 3, unroll=2),
         128: _UNPACKING_128(persistent=True, separate=True),
     },
+    # tileiras pipelines these heights only for the other formats.
+    "nvfp4 in groups of 16": {
+        **dict.fromkeys((16, 32), _LOOPING(64, 128, 4, unroll=2)),
+        64: _LOOPING(128, 128, 2, unroll=2),
+    },
     "4-bit weights, not gathered, not short k, not many scales": {160: _UNPACKING_128()},
     "4-bit weights": {
-        16: _LOOPING(64, 256, 3, unroll=2),
-        32: _LOOPING(64, 128, 4, latency=6),
+        **dict.fromkeys((16, 32), _LOOPING(64, 128, 4, latency=6)),
         64: _LOOPING(64, 128, 3, latency=6),
-        128: _UNPACKING_128(),
+        128: _UNPACKING_128(bounded=True, shrinks=True),
     },
     "dense, transposed, interleaved": {160: _LARGE(128, 128, swap=True, persistent=False)},
     # Under 128 columns, the reads of the gates and of the ups are each too short.

@@ -1,0 +1,106 @@
+"""How the 4-bit GEMM goes through a block: its height, its order of columns and its scales."""
+
+import pytest
+import torch
+from moe_problems import FOUR_BIT, FourBitProblem, dequantised, error
+
+import tilekit
+from tilekit.moe import Mxfp4Weights, grouped_matmul
+from tilekit.moe.plans import layer
+from tilekit.moe.plans.call import Operands
+from tilekit.ops.plan import Machine
+
+EXHAUSTIVE = pytest.mark.exhaustive
+
+
+def launched(recorder, kernel):
+    return [launch.key for launch in recorder.take() if launch.key.kernel == kernel]
+
+
+def weights_seen(stack, k, copies, device):
+    """As the GEMM unpacks them. Only expert 0 has rows, and they are an identity matrix."""
+    rows = torch.eye(k, dtype=torch.bfloat16, device=device).repeat(copies, 1)
+    experts = len(stack.scales)
+    ends = torch.full((experts,), len(rows), dtype=torch.int32, device=device)
+    return grouped_matmul(rows, stack, ends)[:k].T.cpu()
+
+
+@pytest.mark.parametrize("experts", [16, 1], ids=["long period", "short period"])
+def test_every_pair_of_codes_in_every_byte_of_a_word(device, experts):
+    codes = (torch.arange(256)[:, None] + 37 * torch.arange(64)).byte().repeat(experts, 1, 1)
+    scales = (torch.arange(256 * 4) % 200 + 20).byte().reshape(256, 4).repeat(experts, 1, 1)
+    stack = Mxfp4Weights(codes.to(device), scales.to(device))
+    assert torch.equal(weights_seen(stack, 128, 1, device).double(), dequantised(stack)[0])
+
+
+@pytest.mark.parametrize(
+    ("format", "k", "offset", "piece"),
+    [
+        ("mxfp4", 160, 0, "uint8"),
+        ("mxfp4", 192, 0, "uint16"),
+        ("int4", 192, 0, "uint32"),
+        ("nvfp4", 128, 0, "uint64"),
+        ("int4", 256, 1, "uint16"),
+        pytest.param("int4, float32 scales", 192, 0, "uint64", marks=EXHAUSTIVE),
+    ],
+)
+def test_unaligned_scales_are_copied_in_the_widest_pieces(
+    recorder, device, format, k, offset, piece
+):
+    recorder.interprets = True
+    torch.manual_seed(0)
+    weights = torch.randn(2, 40, k) * torch.rand(2, 40, k // 16).repeat_interleave(16, 2)
+    values, scales, *others = vars(own := FOUR_BIT[format](weights.to(device).bfloat16())).values()
+    moved = scales.new_empty(scales.numel() + offset)[offset:].view(scales.shape).copy_(scales)
+    stack = type(own)(values, moved, *others)
+    recorder.take()
+    assert error(weights_seen(stack, k, 1, device), dequantised(stack)[0]) < 2**-8
+    assert [key.dtypes["scales"] for key in launched(recorder, "pad_scales")] == [piece]
+
+
+@pytest.mark.parametrize(
+    ("format", "rows", "options"),
+    [
+        ("mxfp4", 32, {}),
+        ("int4", 64, {"inner": 96}),
+        pytest.param("nvfp4", 128, {"hidden": 1056, "inner": 1056}, marks=EXHAUSTIVE),
+        pytest.param("int4 by 128", 128, {"hidden": 1152, "inner": 1152}, marks=EXHAUSTIVE),
+    ],
+    ids=lambda value: "" if isinstance(value, dict) else value,
+)
+def test_blocks_that_are_just_half_full_and_just_more(device, format, rows, options):
+    counts = torch.tensor([rows // 2, rows // 2 + 1, 0, rows + 1, 1, 3])  # the last are inactive
+    ids = torch.arange(6).repeat_interleave(counts)
+    ids = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))]
+    problem = FourBitProblem(ids[:, None].to(device), 5, format=format, biased=True, **options)
+    (gate_up, down), given = problem.stacks.values(), problem.arrays
+    operands = Operands(given["input"], gate_up, None, given["route_weights"], down)
+    request = layer.check_with_routing(problem.ids, 5, operands, problem.activation)
+    first, _ = request.operation.plan(len(ids), Machine.of("sm_90")).gemms
+    assert first.tiles.shrinks and first.config.rows == rows
+    with tilekit.sanitize() if device == "cpu" else torch.no_grad():
+        out = problem.call(problem.ids, given)
+    assert torch.equal(problem.check(problem.solve(["input"]))["out"], out)
+
+
+def test_sorted_rows_in_blocks_that_shrink(recorder, device):
+    recorder.interprets = True
+    torch.manual_seed(0)
+    stack = FOUR_BIT["int4 by 64"](torch.randn(4, 72, 1088).to(device, torch.bfloat16))
+    rows, ends = torch.randn(270, 1088).to(device, torch.bfloat16), [64, 129, 129, 260]
+    recorder.take()
+    out = grouped_matmul(rows, stack, torch.tensor(ends, dtype=torch.int32, device=device))
+    assert launched(recorder, "grouped_gemm")[0].constants["tiles.shrinks"]
+    groups = rows.cpu().double().tensor_split(ends)
+    due = torch.cat(
+        [own @ matrix.T for own, matrix in zip(groups, dequantised(stack), strict=False)]
+    )
+    assert error(out[:260], due) < 2**-8 and not out[260:].any()
+
+
+@pytest.mark.parametrize("format", ["int4 by 64", "nvfp4"])
+def test_full_blocks_with_tiles_that_are_narrower_than_a_period(format):
+    """Other architectures have such tiles."""
+    problem = FourBitProblem.random("cpu", 110, format=format)
+    with tilekit.backend("reference", target="sm_120"):
+        problem.check({"out": problem.call(problem.ids, problem.arrays)})
