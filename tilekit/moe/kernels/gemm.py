@@ -163,8 +163,11 @@ def grouped_gemm(
         shrinks = tiles.shrinks and config.share != TALL_BLOCKS
         if not shrinks or ct.gather(slots, m * BM + BM // 2, check_bounds=False) >= 0:
             multiply(m, n, expert, whole)
-        else:  # The other half of a sorted output stays unwritten. No result depends on padding.
+        else:
             multiply(m, n, expert, ((0, BM // 2),))
+            if activation is not None:  # the next GEMM may read the whole block
+                view, row = in_slot_order(out, m, (BM // 2, BM // 2), width)
+                view.store((row, n), ct.zeros((BM // 2, width), out.dtype))
 
     def multiply(m: int, n: int, expert: int, parts: tuple[Part, ...]) -> None:
         active = (expert >= 0) & (expert < end_expert)
