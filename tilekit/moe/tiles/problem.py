@@ -24,6 +24,8 @@ A condition lists traits that the Problem has, or after "not", lacks. Besides it
 rows that came sorted; and "short k".
 """
 _SHORT_K, _LONG_K = 1024, 2048
+_SHORT_MATRIX = 2048
+"""Quantised experts up to this height stay in L2 anyway, so a block's tiles share its rows."""
 
 
 class Problem(NamedTuple):
@@ -84,10 +86,12 @@ class Problem(NamedTuple):
 
     def fitted(self, tiles: Tiles) -> Tiles:
         """No larger than the matrix needs."""
+        is_small = self.height <= _SHORT_MATRIX and not self.meets("dense")
         return replace(
             tiles,
             columns=min(tiles.columns, max(64, power_of_two(self.height))),
             depth=min(tiles.depth, max(32, power_of_two(self.k))),
+            group=1 if is_small else tiles.group,
         )
 
 

@@ -10,17 +10,13 @@ from .problem import Problem
 _BY_ARCHITECTURE = {"sm_90": hopper}
 _LONG_ROW, _LEAST_VECTOR_DEPTH = 8192, 128
 _FOUR_BIT_TILE, _TALL_MATRIX = 8192, 4096
-_SHORT_MATRIX = 2048
-"""Quantised experts up to this height stay in L2 anyway, so a block's tiles share its rows."""
 
 
 def for_gemm(architecture: str, problem: Problem) -> Tiles | None:
     """Every problem has some, except for tall blocks."""
     own = _BY_ARCHITECTURE.get(architecture, untuned).GEMM
     odd = (problem.meets(condition) for condition in untuned.ODD_LAYOUTS)
-    tiles = problem.look_up(untuned.ODD_LAYOUTS if any(odd) else own)
-    is_small = problem.height <= _SHORT_MATRIX and not problem.meets("dense")
-    return replace(tiles, group=1) if tiles and is_small else tiles
+    return problem.look_up(untuned.ODD_LAYOUTS if any(odd) else own)
 
 
 def for_weight_gradient(architecture: str, rows: int, m: int, n: int) -> tuple[int, Tiles]:
