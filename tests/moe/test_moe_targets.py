@@ -73,9 +73,17 @@ def tiles_of(reports):
     return {Tiles(**own) for own in fields}
 
 
-def in_any_order(tiles):
-    """Small quantised experts take their blocks one at a time, whatever a table says."""
-    return {replace(own, group=1) for own in tiles}
+def entries_used(reports, entries):
+    """Each GEMM must have one of the entries, with a group of 1 if it is small and quantised."""
+    used = set()
+    for report in (report for report in reports if report.key.kernel == "grouped_gemm"):
+        own, (tiles,) = report.key.constants, tiles_of([report])
+        height = own["config.n"] * (2 if own.get("config.activation.gated") else 1)
+        is_small = height <= 2048 and report.key.dtypes["weights"] != "bfloat16"
+        found = {e for e in entries if tiles == (replace(e, group=1) if is_small else e)}
+        assert found, report.key
+        used |= found
+    return used
 
 
 def forward(**options):
@@ -128,8 +136,8 @@ def test_hoppers_fp8_tiles(per):
     exceptions = {} if per == "block" else hopper.GEMM["fp8 input, not scaled along k"]
     kinds = "", ", gathered", ", short k", *[", gated, scaled along k"] * (per == "block")
     tables = [hopper.GEMM[f"fp8 input{kind}"] | exceptions for kind in kinds]
-    due = (own for table in tables for own in table.values())
-    assert in_any_order(tiles_of(reports)) == in_any_order(due)
+    due = {own for table in tables for own in table.values()}
+    assert entries_used(reports, due) == due
     assert_pipelined(reports)
 
 
@@ -140,7 +148,8 @@ def test_the_untuned_tiles(target):
     assert tiles_of(inspected(target, forward(), first_gemm)) == set(untuned.GEMM["dense"].values())
     if target in WITH_FP8:
         reports = inspected(target, forward(per="block"), first_gemm and slice(1, 2))
-        assert in_any_order(tiles_of(reports)) == in_any_order(untuned.GEMM["fp8 input"].values())
+        due = set(untuned.GEMM["fp8 input"].values())
+        assert entries_used(reports, due) == due
 
 
 @pytest.mark.exhaustive
@@ -151,18 +160,20 @@ def test_hoppers_4_bit_tiles():
         for own in [
             (TOKENS[16], 7168, 4096, "int4"),
             (TOKENS[16], 7168, 256, "mxfp4"),
+            (TOKENS[32], 4096, 2048, "int4"),
             (TOKENS[32], 5120, 2048, "int4"),
             (TOKENS[32], 2048, 512, "nvfp4"),
             (TOKENS[64], 2048, 2048, "mxfp4"),
             (TOKENS[64], 2048, 512, "nvfp4"),
             (TOKENS[128], 2880, 2880, "nvfp4"),
+            (TOKENS[128], 512, 512, "mxfp4"),
             (TOKENS[128], 6144, 384, "mxfp4"),
         ]
     ]
     reports = inspected("sm_90", wanted)
     tables = (own for when, own in hopper.GEMM.items() if when.startswith(("4-bit", "nvfp4")))
-    due = (tiles for own in tables for tiles in own.values())
-    assert in_any_order(tiles_of(reports)) == in_any_order(due)
+    due = {tiles for own in tables for tiles in own.values()}
+    assert entries_used(reports, due) == due
     for report in reports:
         assert report.blocks_per_multiprocessor >= report.key.constants.get("tiles.occupancy", 1)
     assert_pipelined(own for own in reports if own.key.constants.get("tiles.latency") == 4)
@@ -176,9 +187,7 @@ def test_4_bit_weights_on_every_architecture(target, format):
 
     if target != "sm_90":
         reports = inspected(target, requests(160, *[512] * (target in FAMILIES)), slice(-2, -1))
-        assert in_any_order(tiles_of(reports)) <= in_any_order(
-            untuned.GEMM["4-bit weights"].values()
-        )
+        assert entries_used(reports, untuned.GEMM["4-bit weights"].values())
     if target in FAMILIES:
         call, kept = layer(12, 1056, 512, format), ArraySpec((24, 1024), "bfloat16")
         back = passes.check_backward(call, call.operands.input, kept, [True] + [False] * 5)
@@ -198,7 +207,7 @@ def test_the_tiles_for_odd_layouts(target):
         wanted.append(passes.check_forward(layer(512, per="block", transposed=True)))
     widened = untuned.ODD_LAYOUTS["fp8 weights, not fp8 input"][128]
     due = {untuned.RAGGED, *[widened] * (target in WITH_FP8)}
-    assert in_any_order(tiles_of(inspected(target, wanted, slice(1)))) == in_any_order(due)
+    assert entries_used(inspected(target, wanted, slice(1)), due) == due
 
 
 @pytest.mark.parametrize("target", FAMILIES)
