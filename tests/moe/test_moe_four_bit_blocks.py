@@ -17,12 +17,12 @@ def launched(recorder, kernel):
     return [launch.key for launch in recorder.take() if launch.key.kernel == kernel]
 
 
-def weights_seen(stack, k, copies, device):
+def weights_seen(stack, k, device):
     """As the GEMM unpacks them. Only expert 0 has rows, and they are an identity matrix."""
-    rows = torch.eye(k, dtype=torch.bfloat16, device=device).repeat(copies, 1)
+    rows = torch.eye(k, dtype=torch.bfloat16, device=device)
     experts = len(stack.scales)
     ends = torch.full((experts,), len(rows), dtype=torch.int32, device=device)
-    return grouped_matmul(rows, stack, ends)[:k].T.cpu()
+    return grouped_matmul(rows, stack, ends).T.cpu()
 
 
 @pytest.mark.parametrize("experts", [16, 1], ids=["long period", "short period"])
@@ -30,7 +30,7 @@ def test_every_pair_of_codes_in_every_byte_of_a_word(device, experts):
     codes = (torch.arange(256)[:, None] + 37 * torch.arange(64)).byte().repeat(experts, 1, 1)
     scales = (torch.arange(256 * 4) % 200 + 20).byte().reshape(256, 4).repeat(experts, 1, 1)
     stack = Mxfp4Weights(codes.to(device), scales.to(device))
-    assert torch.equal(weights_seen(stack, 128, 1, device).double(), dequantised(stack)[0])
+    assert torch.equal(weights_seen(stack, 128, device).double(), dequantised(stack)[0])
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_unaligned_scales_are_copied_in_the_widest_pieces(
     moved = scales.new_empty(scales.numel() + offset)[offset:].view(scales.shape).copy_(scales)
     stack = type(own)(values, moved, *others)
     recorder.take()
-    assert error(weights_seen(stack, k, 1, device), dequantised(stack)[0]) < 2**-8
+    assert error(weights_seen(stack, k, device), dequantised(stack)[0]) < 2**-8
     assert [key.dtypes["scales"] for key in launched(recorder, "pad_scales")] == [piece]
 
 
