@@ -11,8 +11,8 @@ import time
 import torch
 import triton
 import triton.language as tl
-from triton.testing import do_bench
 
+from gpu_measuring import replayed
 from moe_yardstick import (
     CASES,
     FP8_TOLERANCE,
@@ -105,11 +105,7 @@ def host_time(run, calls=40):
 
 def measure_routing(tokens):
     ids = torch.rand(tokens, 256, device="cuda").topk(8).indices.int()
-    MoeRouting(ids, 256)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        MoeRouting(ids, 256)
-    return do_bench(graph.replay, warmup=3, rep=15, return_mode="median") * 1e3
+    return replayed(lambda: MoeRouting(ids, 256))
 
 
 def main(models):
