@@ -51,7 +51,7 @@ def launch_padding(plan: Plan, blocks: int, scales: Named, out: Named) -> None:
     plan.array(scales, Spec((experts, *rows, pieces), f"uint{8 * piece}", given.alignment))
     height, width = math.prod(rows), min(power_of_two(padded), _PADDED_TILE)
     grid = tall_grid(-(-height // (_PADDED_TILE // width)) * -(-padded // width), blocks, 1)
-    constants = height, groups, pieces, padded, width, _PADDED_TILE
+    constants = height, pieces, piece // itemsize, padded, width, _PADDED_TILE
     plan.launch(pad_scales, grid, scales, out, Named("owners"), *constants)
 
 
@@ -61,8 +61,8 @@ def pad_scales(
     out: ct.Array,
     owners: ct.Array,
     HEIGHT: Int,
-    GROUPS: Int,
     PIECES: Int,
+    PER_PIECE: Int,
     PADDED: Int,
     WIDTH: Int,
     TILE: Int,
@@ -78,7 +78,7 @@ def pad_scales(
         row, column = indices(ct.bid(0) // across * ROWS, ROWS), ct.bid(0) % across
         source = expert.astype(ct.int64) * HEIGHT + row
         target = ct.where(is_by_block, block, expert).astype(ct.int64) * HEIGHT + row
-        pieces = load_rows(scales, source, row < HEIGHT, column, WIDTH * PIECES // GROUPS, PIECES)
+        pieces = load_rows(scales, source, row < HEIGHT, column, WIDTH // PER_PIECE, PIECES)
         values = ct.unpack_from_bytes(ct.pack_to_bytes(pieces), out.dtype).reshape((ROWS, WIDTH))
         store_rows(out, target, row < HEIGHT, column, values, PADDED)
     if (ct.bid(0) == 0) & (block == 0):
