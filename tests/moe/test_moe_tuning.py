@@ -2,6 +2,8 @@ import json
 
 import numpy as np
 import pytest
+import torch
+from moe_problems import Fp8Problem, error
 
 import moe_oracle as oracle
 import tilekit
@@ -54,6 +56,25 @@ def test_a_choice_serves_its_architecture_from_the_cache_or_a_file(tmp_path):
         assert columns_used("sm_120") == 64
         bring_back()
         assert columns_used("sm_120") == 32
+
+
+@pytest.mark.exhaustive
+def test_stored_fp8_tiles_may_shrink(recorder, device):
+    """Sorted rows have their scales in slot order, of which such a tile reads half."""
+    recorder.interprets = True
+    problem = Fp8Problem.random(device, 70, hidden=256, inner=128)
+    problem.ids[:] = torch.tensor([0, 1])
+    problem.ids[:6, 1] = 2
+    keys = "256 x 256, every blocks of 64, gated", "256 x 128, every blocks of 64"
+    due = problem.call(problem.ids, problem.arrays)
+    tiles = Tiles(64, 128, 2, 4, swap=True, serial=True, shrinks=True)
+    for key in keys:
+        traits = "fp8 weights, scaled along k, fp8 input, few blocks"
+        stored.keep(f"{key}, {traits}", tiles, "a GPU", "sm_90")
+    recorder.take()
+    out = problem.call(problem.ids, problem.arrays)
+    shrinks = [launch.key.constants.get("tiles.shrinks") for launch in recorder.take()]
+    assert shrinks.count(True) == 2 and error(out, due) < 2**-8
 
 
 def test_a_gpu_prefers_its_own_choice():
