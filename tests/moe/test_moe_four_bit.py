@@ -47,6 +47,23 @@ def test_the_order_of_nibbles(device):
     assert times_ones(Int4Weights(ones, tensor([1, 2, 4, 8], torch.half)), 256, device, 1) == [960]
 
 
+@pytest.mark.parametrize("format", MAIN)
+def test_a_decoding_step_reads_every_code_in_every_nibble(recorder, device, format):
+    """Each token picks a column of the down projection. The last one's route is inactive."""
+    recorder.interprets = True
+    identity = torch.eye(32, dtype=torch.bfloat16, device=device)
+    values, *scales = vars(stack := FOUR_BIT[format](identity[None])).values()
+    codes = (torch.arange(32)[:, None] + 3 * torch.arange(32)) % 16
+    packed = (codes[:, ::2] | codes[:, 1::2] << 4).to(device, torch.uint8)
+    down = type(stack)(packed.view(values.dtype).reshape(values.shape), *scales)
+    routing = MoeRouting((torch.arange(32, device=device) // 31)[:, None], 1)
+    recorder.take()
+    args = identity, identity[None], down, routing, torch.ones(32, 1, device=device)
+    out = moe.expert_layer(*args, activation=ACTIVATIONS["relu2"])
+    assert "grouped_gemm" not in [launch.key.kernel for launch in recorder.take()]
+    assert torch.equal(out[:31], dequantised(down)[0].T[:31].to(out)) and not out[31].any()
+
+
 @pytest.mark.parametrize("tokens", [1, 40])
 def test_gates_and_ups_have_their_own_global_scales(device, tokens):
     def stack(rows, *global_scales):

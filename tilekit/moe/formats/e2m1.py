@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import cuda.tile as ct
 
-from .four_bit import FourBit
-from .loading import GemmTile
+from .four_bit import FourBit, as_halves, in_register
+from .loading import GemmTile, VectorRows
 
 UNBIAS = 2.0**126
 """A code at the low end of a bfloat16's or a float32's exponent is so many times too small."""
@@ -17,10 +17,9 @@ _CODE, _MAGNITUDES = 0x81C081C0, 0x01DC01DC
 class E2m1(FourBit):
     largest = 6.0
 
-    def planes_of(self, at: GemmTile, words: ct.Tile) -> tuple[ct.Tile, ...]:
+    def planes_of(self, at: GemmTile | VectorRows, words: ct.Tile) -> tuple[ct.Tile, ...]:
         """As bfloat16. One selection of bits parts two nibbles' magnitudes from their signs."""
-        # The last term is 0. Of a constant mask, the compiler would make one selection per plane.
-        mask = ct.astype(_MAGNITUDES + (at.expert >> 30), ct.uint32)
+        mask = in_register(_MAGNITUDES, at)  # or the compiler would make one selection per plane
         selections = tuple(
             signs ^ (signs ^ magnitudes) & mask
             for signs, magnitudes in ct.static_iter(((words << 8, words << 2), (words, words >> 6)))
@@ -31,9 +30,21 @@ class E2m1(FourBit):
             for shift in ct.static_iter((4, 0))
         )
 
-    def values_of(self, words: ct.Tile, nibble: int = 0) -> ct.Tile:
-        bits = (words & 0xF << 4 * nibble) * (0x10400000 >> 4 * nibble) & 0x81C00000
-        return ct.bitcast(bits, ct.float32) * UNBIAS
+    def values_of(self, codes: ct.Tile) -> ct.Tile:
+        return ct.bitcast((codes & 0xF) * 0x10400000 & 0x81C00000, ct.float32) * UNBIAS
+
+    def values_in(self, at: VectorRows, words: ct.Tile) -> tuple[ct.Tile, ...]:
+        def unbiased(pairs: ct.Tile) -> ct.Tile:
+            both = as_halves(pairs, ct.bfloat16) * ct.bfloat16(UNBIAS)
+            return ct.unpack_from_bytes(ct.pack_to_bytes(both), ct.uint32).reshape(pairs.shape)
+
+        biased = self.planes_of(at, words)
+        planes = tuple(unbiased(pairs) for pairs in ct.static_iter(biased))
+        return tuple(
+            ct.bitcast(pairs << shift & 0xFFFF0000, ct.float32)
+            for shift in ct.static_iter((16, 0))
+            for pairs in ct.static_iter(planes)
+        )
 
     def codes_for(self, values: ct.Tile) -> ct.Tile:
         size, codes = abs(values), ct.bitcast(values, ct.uint32) >> 31 << 3

@@ -69,8 +69,12 @@ class FourBit(Format):
         """The weights of those planes. `spread` gives each its element of a tile like `scales`."""
         raise NotImplementedError
 
-    def values_of(self, words: ct.Tile, nibble: int = 0) -> ct.Tile:
-        """One of each word's four lowest nibbles as float32, like `scales_of`."""
+    def values_of(self, codes: ct.Tile) -> ct.Tile:
+        """Each one's lowest nibble as float32, like `scales_of`."""
+        raise NotImplementedError
+
+    def values_in(self, at: VectorRows, words: ct.Tile) -> tuple[ct.Tile, ...]:
+        """`values_of` each of the eight nibbles, in fewer instructions."""
         raise NotImplementedError
 
     def scales_of(self, stored: ct.Tile) -> ct.Tile:
@@ -277,13 +281,13 @@ class FourBit(Format):
     ) -> ct.Tile:
         LANES, WORDS = sums.shape
         word, expert = indices(k * WORDS, WORDS), ct.where(at.live, at.expert, 0)
-        mask = at.live[:, None] if is_whole else at.live[:, None] & (word < self.k // WORD)
+        mask = None if is_whole else (word < self.k // WORD)[None, :]
         start = (expert.astype(ct.int64) * self.height + at.row) * (self.k // WORD)
         words = at.weights.get_raw_memory().load_offset(start[:, None] + word, mask=mask)
-        x, own = x.reshape((WORDS, WORD)), ct.zeros(sums.shape, ct.float32)
+        x, values = x.reshape((WORDS, WORD)), self.values_in(at, words)
+        own = ct.zeros(sums.shape, ct.float32)
         for nibble in ct.static_iter(range(WORD)):
-            column = ct.extract(x, (0, nibble), (WORDS, 1)).reshape((1, WORDS))
-            own += self.values_of(words >> nibble // 4 * 16, nibble % 4) * column
+            own += values[nibble] * ct.extract(x, (0, nibble), (WORDS, 1)).reshape((1, WORDS))
         if not self.scales_whole_rows:
             SHARING = self.group // WORD
             group = indices(k * (WORDS // SHARING), WORDS // SHARING)
@@ -337,6 +341,11 @@ def require_groups(name: str, k: int, group: int) -> None:
         raise ArgumentError(
             f"Argument `{name}` has {k} weights in a row. Pass a multiple of {group}."
         )
+
+
+def in_register(bits: int, at: GemmTile | VectorRows) -> ct.Tile:
+    """A constant that the compiler does not see. An instruction has room for only one."""
+    return ct.astype(bits + (at.expert >> 30), ct.uint32)
 
 
 def nibble_shifts() -> ct.Tile:

@@ -10,9 +10,9 @@ from ...errors import ArgumentError
 from ...ops.plan import Spec
 from ..common import checks
 from .base import Stack
-from .four_bit import WORD, FourBit, as_halves
+from .four_bit import WORD, FourBit, as_halves, in_register
 from .four_bit_rounding import FourBitWeights
-from .loading import GemmTile
+from .loading import GemmTile, VectorRows
 
 GROUPS = (32, 64, 128)
 _OFFSET = 8
@@ -93,10 +93,16 @@ class Int4(FourBit):
         own = self.row_scales(at.scales, ct.where(at.is_active, at.expert, 0), row)
         return acc * at.by_column(ct.where(at.is_active, own, 0))
 
-    def values_of(self, words: ct.Tile, nibble: int = 0) -> ct.Tile:
-        exponent = 23 - 4 * nibble
-        bits = words & 0xF << 4 * nibble | 127 + exponent << 23
-        return ct.bitcast(bits, ct.float32) - float((1 << exponent) + _OFFSET)
+    def values_of(self, codes: ct.Tile) -> ct.Tile:
+        return _value_of(codes, 0, 0xF)
+
+    def values_in(self, at: VectorRows, words: ct.Tile) -> tuple[ct.Tile, ...]:
+        halves = words, words >> 16
+        return tuple(
+            _value_of(half, shift, in_register(0xF << shift, at))
+            for half in ct.static_iter(halves)
+            for shift in ct.static_iter(range(0, 16, 4))
+        )
 
     def scales_of(self, stored: ct.Tile) -> ct.Tile:
         return stored.astype(ct.float32)
@@ -107,3 +113,10 @@ class Int4(FourBit):
 
     def stored_scales_for(self, wanted: ct.Tile, dtype: ct.DType) -> ct.Tile:
         return wanted.astype(dtype)
+
+
+def _value_of(words: ct.Tile, shift: int, mask: Any) -> ct.Tile:
+    """The nibble at `shift` stays in place, in a float32 in which its last bit counts ones."""
+    exponent = 23 - shift
+    bits = words & mask | 127 + exponent << 23
+    return ct.bitcast(bits, ct.float32) - float((1 << exponent) + _OFFSET)
