@@ -191,12 +191,12 @@ def test_4_bit_weights_on_every_architecture(target, format):
     if target in FAMILIES:
         call, kept = layer(12, 1056, 512, format), ArraySpec((24, 1024), "bfloat16")
         back = passes.check_backward(call, call.operands.input, kept, [True] + [False] * 5)
-        reports = inspected(target, requests(1, 4096), slice(1))
+        reports = inspected(target, requests(1)) + inspected(target, requests(4096), slice(1))
         reports += inspected(target, requests(24), slice(3)) + inspected(
             target, [back], slice(1, 2)
         )
         kernels = {"project_and_activate", "order_in_planes", "pad_scales", "unpack_tiles"}
-        assert kernels < {report.key.kernel for report in reports}
+        assert kernels | {"project_and_sum"} < {report.key.kernel for report in reports}
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -99,6 +99,8 @@ class VectorConfig:
     block_rows: int
     rows: int
     depth: int
+    parts: int
+    """The rows that each thread has, if the weights are narrower than 16 bits."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Format, which says all that differs between formats of weights, and Stack, one argument."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
@@ -11,10 +10,9 @@ from ...arrays import View
 from ...arrays.torch_state import needs_op
 from ...ops.plan import Named, Plan, Spec
 from ..activation import Activation
-from ..common.addressing import indices, load_floats
 from ..common.configs import TALL_BLOCKS, GemmConfig, Tiles
 from ..common.sorting import Sorting
-from .loading import GemmTile, VectorRows
+from .loading import GemmTile, Runs, VectorRows
 
 FORMATS: dict[str, type["Format"]] = {}
 
@@ -66,8 +64,6 @@ class Format:
     bits: ClassVar[int] = 16
     plain_scale_byte: ClassVar[int] = 0
     """Scales that kernels see as bytes all hold this, while tiles are tuned."""
-    weights_per_sum: ClassVar[int] = 1
-    """So many of a row share each partial sum of a decoding step."""
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -149,14 +145,6 @@ class Format:
         return ()
 
     @property
-    def suits_vectors(self) -> bool:
-        return True
-
-    def most_vector_weights(self, tokens: int) -> float:
-        """With more to multiply in a decoding step, tensor cores are faster."""
-        return math.inf
-
-    @property
     def most_scattered_rows(self) -> int:
         """A layer's second GEMM scatters blocks up to this height, and stores taller ones whole."""
         return 64
@@ -206,21 +194,25 @@ class Format:
 
     # In the matrix-vector kernels
 
-    def add_row_products(
-        self, at: VectorRows, k: int, is_whole: bool, x: ct.Tile, sums: ct.Tile
-    ) -> ct.Tile:
-        """Of step `k`, which may end early unless it `is_whole`. All is float32, by lane."""
-        column, live = indices(k * at.config.depth, at.config.depth)[None, :], at.live[:, None]
-        mask = live if is_whole else live & (column < at.config.k)
-        w = load_floats(at.weights, self.row_starts(at)[:, None] + column, mask)
-        return sums + w * self.scaled_step(at, k, is_whole, x)
+    @property
+    def run(self) -> int:
+        """The weights in 16 bytes."""
+        return 128 // self.bits
 
-    def row_starts(self, at: VectorRows) -> ct.Tile:
-        return at.starts()
+    def load_runs(self, at: VectorRows, run: ct.Tile) -> Runs:
+        """Only formats of under 16 bits are read in runs."""
+        raise NotImplementedError
 
-    def scaled_step(self, at: VectorRows, k: int, is_whole: bool, x: ct.Tile) -> ct.Tile:
-        """Step `k` of the input, with any scales that vary along k."""
-        return x
+    def terms_of(self, runs: ct.Tile) -> tuple[ct.Tile, ...]:
+        """Cuts [lanes, runs, columns] into tiles of equal shape, which a kernel takes in turn."""
+        raise NotImplementedError
+
+    def values_in(self, at: VectorRows, stored: ct.Tile) -> tuple[ct.Tile, ...]:
+        """The `terms_of` the weights, as float32 and not yet scaled."""
+        raise NotImplementedError
+
+    def scales_of(self, stored: ct.Tile) -> ct.Tile:
+        return stored.astype(ct.float32)
 
     def scaled_sums(self, at: VectorRows, sums: ct.Tile) -> ct.Tile:
         return sums

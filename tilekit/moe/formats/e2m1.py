@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import cuda.tile as ct
 
-from .four_bit import FourBit, as_halves, in_register
+from .four_bit import FourBit, in_register, viewed
 from .loading import GemmTile, VectorRows
 
 UNBIAS = 2.0**126
@@ -34,12 +34,11 @@ class E2m1(FourBit):
         return ct.bitcast((codes & 0xF) * 0x10400000 & 0x81C00000, ct.float32) * UNBIAS
 
     def values_in(self, at: VectorRows, words: ct.Tile) -> tuple[ct.Tile, ...]:
-        def unbiased(pairs: ct.Tile) -> ct.Tile:
-            both = as_halves(pairs, ct.bfloat16) * ct.bfloat16(UNBIAS)
-            return ct.unpack_from_bytes(ct.pack_to_bytes(both), ct.uint32).reshape(pairs.shape)
-
-        biased = self.planes_of(at, words)
-        planes = tuple(unbiased(pairs) for pairs in ct.static_iter(biased))
+        biased, factor = self.planes_of(at, words), ct.bfloat16(UNBIAS)
+        planes = tuple(
+            viewed(viewed(pairs, ct.bfloat16) * factor, ct.uint32)
+            for pairs in ct.static_iter(biased)
+        )
         return tuple(
             ct.bitcast(pairs << shift & 0xFFFF0000, ct.float32)
             for shift in ct.static_iter((16, 0))

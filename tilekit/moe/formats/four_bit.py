@@ -20,7 +20,7 @@ from ..common.planes import LONGEST_PERIOD
 from ..common.sorting import BLOCK_TABLES, Sorting
 from .base import Format, Stack
 from .four_bit_copies import ORDERED_ROWS, launch_padding, order_in_planes, unpack_tiles
-from .loading import GemmTile, VectorRows
+from .loading import GemmTile, Runs, VectorRows
 
 WORD = 8
 """The weights in a uint32."""
@@ -38,7 +38,7 @@ _LEAST_SORTED_HEIGHT = 2048
 class FourBit(Format):
     """An expert is stored as [`height`, `k`], and `group` weights of a row share a scale."""
 
-    bits, weights_per_sum = 4, WORD
+    bits = 4
     largest: ClassVar[float]
     """A quantiser brings a group's largest magnitude to about this."""
     largest_scale: ClassVar[float] = 0.0
@@ -71,13 +71,6 @@ class FourBit(Format):
 
     def values_of(self, codes: ct.Tile) -> ct.Tile:
         """Each one's lowest nibble as float32, like `scales_of`."""
-        raise NotImplementedError
-
-    def values_in(self, at: VectorRows, words: ct.Tile) -> tuple[ct.Tile, ...]:
-        """`values_of` each of the eight nibbles, in fewer instructions."""
-        raise NotImplementedError
-
-    def scales_of(self, stored: ct.Tile) -> ct.Tile:
         raise NotImplementedError
 
     def codes_for(self, values: ct.Tile) -> ct.Tile:
@@ -194,9 +187,6 @@ class FourBit(Format):
         many = ["many scales"] * (row_bytes > _MANY_SCALE_BYTES)
         return "4-bit weights", f"{self.name} in groups of {self.group}", *few, *many
 
-    def most_vector_weights(self, tokens: int) -> float:
-        return 64 << 20 if tokens > 1 else 384 << 20
-
     @property
     def least_widened_rows(self) -> int:
         """The GEMM unpacks a weight again for each block, and backwards it does that slowly."""
@@ -276,30 +266,27 @@ class FourBit(Format):
         )
         return self.scaled_pairs(pairs, own, spread, at.x_dtype)
 
-    def add_row_products(
-        self, at: VectorRows, k: int, is_whole: bool, x: ct.Tile, sums: ct.Tile
-    ) -> ct.Tile:
-        LANES, WORDS = sums.shape
-        word, expert = indices(k * WORDS, WORDS), ct.where(at.live, at.expert, 0)
-        mask = None if is_whole else (word < self.k // WORD)[None, :]
-        start = (expert.astype(ct.int64) * self.height + at.row) * (self.k // WORD)
-        words = at.weights.get_raw_memory().load_offset(start[:, None] + word, mask=mask)
-        x, values = x.reshape((WORDS, WORD)), self.values_in(at, words)
-        own = ct.zeros(sums.shape, ct.float32)
-        for nibble in ct.static_iter(range(WORD)):
-            own += values[nibble] * ct.extract(x, (0, nibble), (WORDS, 1)).reshape((1, WORDS))
-        if not self.scales_whole_rows:
-            SHARING = self.group // WORD
-            group = indices(k * (WORDS // SHARING), WORDS // SHARING)
-            scales = self.scales_of(self.load_scales(at.scales, expert, at.row, group))
-            own = own.reshape((LANES, -1, SHARING)) * scales[:, :, None]
-        return sums + own.reshape(sums.shape)
+    def load_runs(self, at: VectorRows, run: ct.Tile) -> Runs:
+        GROUPS = 0 if self.scales_whole_rows else max(1, self.run // self.group)
+        scales = tuple(
+            self.load_scales(at.scales, at.expert, at.row, run * self.run // self.group + i)
+            for i in ct.static_iter(range(GROUPS))
+        )
+        return at.load_elements(run, self.run // WORD, WORD), scales
+
+    def terms_of(self, runs: ct.Tile) -> tuple[ct.Tile, ...]:
+        """A term has one nibble of each word."""
+        shape = runs.shape[0], runs.shape[1], self.run // WORD
+        words = runs.reshape((*shape, WORD))
+        return tuple(
+            ct.extract(words, (0, 0, 0, nibble), (*shape, 1)).reshape(shape)
+            for nibble in ct.static_iter(range(WORD))
+        )
 
     def scaled_sums(self, at: VectorRows, sums: ct.Tile) -> ct.Tile:
-        expert = ct.where(at.live, at.expert, 0)
         if self.scales_whole_rows:
-            sums *= self.row_scales(at.scales, expert, at.row)
-        factors = self.factors(at.scales, expert, at.row)
+            sums *= self.row_scales(at.scales, at.expert, at.row)
+        factors = self.factors(at.scales, at.expert, at.row)
         return sums if factors is None else sums * factors
 
     def row_scales(self, scales: tuple[ct.Array, ...], expert: int, row: ct.Tile) -> ct.Tile:
@@ -345,13 +332,14 @@ def require_groups(name: str, k: int, group: int) -> None:
 
 def in_register(bits: int, at: GemmTile | VectorRows) -> ct.Tile:
     """A constant that the compiler does not see. An instruction has room for only one."""
-    return ct.astype(bits + (at.expert >> 30), ct.uint32)
+    zero = at.weights.shape[0] >> 30
+    return ct.astype(bits + zero, ct.uint32)
 
 
 def nibble_shifts() -> ct.Tile:
     return (ct.arange(WORD, dtype=ct.uint32) * 4)[None, None, :]
 
 
-def as_halves(pairs: ct.Tile, dtype: ct.DType) -> ct.Tile:
-    flat = ct.unpack_from_bytes(ct.pack_to_bytes(pairs), dtype)
-    return flat.reshape((pairs.shape[0], 2 * pairs.shape[1]))
+def viewed(tile: ct.Tile, dtype: ct.DType) -> ct.Tile:
+    """The same bytes as another dtype, for which the last axis grows or shrinks."""
+    return ct.unpack_from_bytes(ct.pack_to_bytes(tile), dtype).reshape((*tile.shape[:-1], -1))

@@ -19,15 +19,16 @@ from ...ops.plan import Named, Plan, Spec
 from ...support import caller
 from ..common import checks
 from ..common.addressing import indices
-from ..common.configs import ALIGNED, SORTED
+from ..common.configs import SORTED
 from ..common.sorting import Sorting
 from . import fp8_rounding
 from .base import Format, Stack
 from .fp8_rounding import FP8, GRANULARITIES, GROUP, scales_shape
-from .loading import GemmTile, VectorRows, from_e8m0
+from .loading import GemmTile, Runs, VectorRows, from_e8m0
 
 SCALE_DTYPES = ("float32", *checks.HALF_FLOATS, "float8_e8m0fnu", "uint8")
 _BITS_OF_448, _SAMPLED = 0x7E, 1 << 24
+_TERMS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,14 +123,6 @@ class Fp8(Format):
         return "fp8 weights", *along_k, *rounded * self.rounds_input
 
     @property
-    def suits_vectors(self) -> bool:
-        return not self.row_split % ALIGNED
-
-    def most_vector_weights(self, tokens: int) -> float:
-        """Without tensor cores, converting takes longer than reading."""
-        return 160 << 20
-
-    @property
     def most_scattered_rows(self) -> int:
         return 32 if self.rounds_input else 64
 
@@ -164,24 +157,28 @@ class Fp8(Format):
             acc = acc * (at.by_column(scale) if self.row_stride != 0 else scale)
         return acc
 
-    def row_starts(self, at: VectorRows) -> ct.Tile:
-        return fp8_rounding.in_eights(at.starts())
-
-    def scaled_step(self, at: VectorRows, k: int, is_whole: bool, x: ct.Tile) -> ct.Tile:
-        DEPTH, LANES, live = at.config.depth, at.row.shape[0], at.live
+    def load_runs(self, at: VectorRows, run: ct.Tile) -> Runs:
+        scales: tuple[ct.Tile, ...] = ()
         if self.column_stride != 0:
-            group = indices(k * DEPTH // GROUP, DEPTH // GROUP)[None, :]
-            mask = live[:, None] if is_whole else live[:, None] & (group * GROUP < at.config.k)
-            owner = ct.broadcast_to(at.expert, (LANES,))[:, None]
-            scale = self._load_scales(at.scales[0], owner, at.first_row[:, None], group, mask)
-            scale = ct.broadcast_to(scale[:, :, None], (LANES, DEPTH // GROUP, GROUP))
-            x = x * scale.reshape((LANES, DEPTH))
-        return x
+            group = run[None, :] // (GROUP // self.run)
+            place = at.scales[0], at.expert[:, None], at.row[:, None], group
+            scales = (self._stored_scales(*place, group * GROUP < at.config.k),)
+        return at.load_elements(run, self.run), scales
+
+    def terms_of(self, runs: ct.Tile) -> tuple[ct.Tile, ...]:
+        shape = *runs.shape[:2], self.run // _TERMS
+        return tuple(ct.extract(runs, (0, 0, i), shape) for i in ct.static_iter(range(_TERMS)))
+
+    def values_in(self, at: VectorRows, stored: ct.Tile) -> tuple[ct.Tile, ...]:
+        rows = stored.reshape((stored.shape[0], -1))  # with three axes, tileiras converts singly
+        return self.terms_of(rows.astype(ct.float32).reshape(stored.shape))
+
+    def scales_of(self, stored: ct.Tile) -> ct.Tile:
+        return from_e8m0(stored) if stored.dtype == ct.uint8 else stored.astype(ct.float32)
 
     def scaled_sums(self, at: VectorRows, sums: ct.Tile) -> ct.Tile:
         if self.column_stride == 0:
-            expert = ct.broadcast_to(at.expert, at.row.shape)
-            sums *= self._load_scales(at.scales[0], expert, at.row, 0, at.live)
+            sums *= self._load_scales(at.scales[0], at.expert, at.row, 0, True)
         return sums
 
     def _add_step(
@@ -244,6 +241,11 @@ class Fp8(Format):
     def _load_scales(
         self, scales: ct.Array, expert: Any, row: Any, column: Any, mask: Any
     ) -> ct.Tile:
+        return self.scales_of(self._stored_scales(scales, expert, row, column, mask))
+
+    def _stored_scales(
+        self, scales: ct.Array, expert: Any, row: Any, column: Any, mask: Any
+    ) -> ct.Tile:
         """`column` counts scales along a row, and `row` counts weights."""
         offset = expert * self.per_expert
         if self.row_stride != 0:
@@ -251,8 +253,7 @@ class Fp8(Format):
         if self.column_stride != 0:
             offset = offset + column * self.column_stride
         mask = None if ct.static_eval(mask is True) else mask
-        stored = scales.get_raw_memory().load_offset(offset, mask=mask)
-        return from_e8m0(stored) if scales.dtype == ct.uint8 else stored.astype(ct.float32)
+        return scales.get_raw_memory().load_offset(offset, mask=mask)
 
 
 def _past_split(index: Any, split: int) -> Any:

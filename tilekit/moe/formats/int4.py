@@ -10,7 +10,7 @@ from ...errors import ArgumentError
 from ...ops.plan import Spec
 from ..common import checks
 from .base import Stack
-from .four_bit import WORD, FourBit, as_halves, in_register
+from .four_bit import WORD, FourBit, in_register, viewed
 from .four_bit_rounding import FourBitWeights
 from .loading import GemmTile, VectorRows
 
@@ -77,7 +77,7 @@ class Int4(FourBit):
     def scaled_pairs(
         self, pairs: ct.Tile, scales: ct.Tile, spread: Any, dtype: ct.DType
     ) -> ct.Tile:
-        values = as_halves(pairs, dtype) - ((128 if dtype == ct.bfloat16 else 1024) + _OFFSET)
+        values = viewed(pairs, dtype) - ((128 if dtype == ct.bfloat16 else 1024) + _OFFSET)
         if scales is None:
             return values
         if scales.dtype == dtype:
@@ -103,9 +103,6 @@ class Int4(FourBit):
             for half in ct.static_iter(halves)
             for shift in ct.static_iter(range(0, 16, 4))
         )
-
-    def scales_of(self, stored: ct.Tile) -> ct.Tile:
-        return stored.astype(ct.float32)
 
     def codes_for(self, values: ct.Tile) -> ct.Tile:
         rounded = min(max(values, -8.0), 7.0) + (1.5 * 2**23 + _OFFSET)

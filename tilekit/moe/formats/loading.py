@@ -1,12 +1,15 @@
 """Inside a kernel: which weights a block multiplies. A format's loaders take one of these."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cuda.tile as ct
 
 from ..common.addressing import ZERO, indices
 from ..common.configs import GemmConfig, Tiles, VectorConfig
+
+Runs = tuple[ct.Tile, tuple[ct.Tile, ...]]
+"""Weights as they are stored, and for each of the groups in a run, its scale as [lanes, runs]."""
 
 
 @dataclass(frozen=True)
@@ -81,19 +84,31 @@ class GemmTile:
 
 @dataclass(frozen=True)
 class VectorRows:
-    """For each lane, one `row` of one `expert`. A few rows from `first_row` on share scales."""
+    """For each lane, one `row` of one `expert`, and the row of the input that it multiplies."""
 
     weights: ct.Array
     scales: tuple[ct.Array, ...]
     expert: Any
-    first_row: ct.Tile
     row: ct.Tile
+    x_row: Any
     live: ct.Tile
     config: VectorConfig
 
-    def starts(self) -> ct.Tile:
-        """How many weights of the stack come before each row."""
-        return (self.expert.astype(ct.int64) * self.weights.shape[1] + self.row) * self.config.k
+    def readable(self) -> "VectorRows":
+        """Lanes that are not live get the stack's first row, so that loads need no mask."""
+        expert, row = ct.where(self.live, self.expert, 0), ct.where(self.live, self.row, 0)
+        return replace(self, expert=expert, row=row)
+
+    def in_stack(self) -> ct.Tile:
+        """How many rows of the stack come before each."""
+        return self.expert.astype(ct.int64) * self.weights.shape[1] + self.row
+
+    def load_elements(self, run: ct.Tile, COUNT: int, weights_each: int = 1) -> ct.Tile:
+        """As [lanes, runs, COUNT]. An element of the array holds so many weights."""
+        LENGTH = self.config.k // weights_each
+        index = run[None, :, None] * COUNT + indices(0, COUNT)[None, None, :]
+        offsets = self.in_stack()[:, None, None] * LENGTH + index
+        return self.weights.get_raw_memory().load_offset(offsets, mask=index < LENGTH)
 
 
 def from_e8m0(stored: ct.Tile) -> ct.Tile:

@@ -11,7 +11,7 @@ from ...ops.plan import Spec
 from ..common import checks
 from .base import Stack
 from .e2m1 import UNBIAS, E2m1
-from .four_bit import as_halves
+from .four_bit import viewed
 from .four_bit_rounding import FourBitWeights
 from .loading import from_e8m0
 
@@ -64,7 +64,7 @@ class Mxfp4(E2m1):
         self, pairs: ct.Tile, scales: ct.Tile, spread: Any, dtype: ct.DType
     ) -> ct.Tile:
         # One multiplication cannot do for both: a scale may be anywhere in bfloat16's range.
-        values = as_halves(pairs, ct.bfloat16) * ct.bfloat16(UNBIAS)
+        values = viewed(pairs, ct.bfloat16) * ct.bfloat16(UNBIAS)
         # Byte 0 is a subnormal. 255 comes out infinite, and then NaN.
         bits = ct.maximum(scales.astype(ct.uint32) << 7, 0x40)
         own = ct.bitcast(bits.astype(ct.uint16), ct.bfloat16)

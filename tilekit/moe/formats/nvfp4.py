@@ -14,7 +14,7 @@ from ..activation import Activation
 from ..common import checks
 from .base import Stack
 from .e2m1 import UNBIAS, E2m1
-from .four_bit import as_halves
+from .four_bit import viewed
 from .four_bit_rounding import FourBitWeights
 from .loading import GemmTile
 
@@ -81,7 +81,7 @@ class Nvfp4(E2m1):
     ) -> ct.Tile:
         """The product has six bits, so it is exact in either dtype."""
         own = self.scales_of(scales, UNBIAS / _HEADROOM).astype(ct.bfloat16)
-        return (as_halves(pairs, ct.bfloat16) * spread(own)).astype(dtype)
+        return (viewed(pairs, ct.bfloat16) * spread(own)).astype(dtype)
 
     def scaled(self, at: GemmTile, row: Any, exists: Any, acc: ct.Tile) -> ct.Tile:
         if self.is_reversed:

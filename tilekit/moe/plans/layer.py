@@ -23,6 +23,8 @@ from .routed import RoutedOperation, RoutedPlan
 _MOST_VECTOR_ROUTES = 32
 _CACHED_WEIGHTS = 64 << 20
 """With no more to multiply, launches cost more than reading some of them twice."""
+_MOST_NARROW_WEIGHTS = 512 << 20, 112 << 20
+"""For one or two tokens, and for more. Without tensor cores, these are bound by instructions."""
 
 
 def check(call: Call, out: Any, for_training: bool) -> Request:
@@ -108,62 +110,54 @@ class Layer(RoutedOperation):
         weights = routes * sum(math.prod(stack.shape[1:]) for stack in stacks)
         # Each route reads its expert for itself, so few of them may share one.
         is_sparse = tokens == 1 or 4 * routes <= self.experts
-        is_slow = any(weights > stack.format.most_vector_weights(tokens) for stack in stacks)
+        most = _MOST_NARROW_WEIGHTS[tokens > 2]
+        is_slow = weights > most and any(stack.format.bits < 16 for stack in stacks)
         return (
             (weights <= _CACHED_WEIGHTS or (is_sparse and not is_slow))
             and not any(stack.transposed or stack.shape[2] % ALIGNED for stack in stacks)
-            and all(stack.format.suits_vectors for stack in stacks)
             and routes * max(self.down_weights.shape[1:]) <= LARGEST_GRID
         )
 
     def _as_vectors(self, plan: RoutedPlan, tokens: int) -> None:
-        (_, width, inner), hidden = self.down_weights.shape, self.gate_up_weights.shape[2]
         (gate_up, down), (routes, block_rows, *_) = self.stacks, plan.sorting
+        (_, width, inner), hidden = down.shape, gate_up.shape[2]
 
         def projection(stack: Stack, bias_name: str, bias: Spec | None) -> tuple[Any, ...]:
             own = stack.format.arrays(plan, stack)
             return *own, plan.optional(bias_name, bias), Named("owners"), Named("positions")
 
         activated = plan.workspace("activated", self.input.dtype, routes, inner)
-        halves = 1 + self.activation.gated
-        rows, depth = shipped.for_vectors(halves, inner, hidden, gate_up.format.bits)
+        first, second = (
+            shipped.vector_occupancy(plan.machine.architecture, stack) for stack in self.stacks
+        )
+        tiles = shipped.for_vectors(1 + self.activation.gated, inner, hidden, gate_up.format)
+        config = VectorConfig(inner, hidden, self.top_k, self.activation, block_rows, *tiles)
         plan.launch(
-            vectors.project_and_activate,
-            (routes * (inner // rows),),
+            vectors.project_and_activate.replace_hints(occupancy=first),
+            (routes * (inner // config.rows),),
             plan.array("input", self.input, tokens, hidden),
             *projection(gate_up, "gate_up_bias", self.gate_up_bias),
             activated,
             self._preactivations(plan) if self.keeps_preactivations else None,
             gate_up.format,
-            VectorConfig(inner, hidden, self.top_k, self.activation, block_rows, rows, depth),
+            config,
         )
-        inputs = activated, *projection(down, "down_bias", self.down_bias)
-        # tileiras would move packed weights of several experts through shared memory.
-        is_fused = down.format.weights_per_sum == 1
-        together = self.top_k if is_fused else 1
-        rows, depth = shipped.for_vectors(together, width, inner, down.format.bits)
-        constants = down.format, VectorConfig(width, inner, together, None, block_rows, rows, depth)
-        if is_fused:
-            grid, results = (tokens * -(-width // rows),), self._results(plan, tokens)
-            plan.launch(vectors.project_and_sum, grid, *inputs, *results, *constants)
-        else:
-            grid, own = (routes * (width // rows),), self._rows(plan, routes)
-            plan.launch(vectors.project_and_activate, grid, *inputs, own, None, *constants)
-            self._sum(plan, tokens, own, is_sorted=False)
-
-    def _rows(self, plan: RoutedPlan, height: int) -> Named:
-        return plan.workspace("rows", self.out.dtype, height, self.down_weights.shape[1])
+        tiles = shipped.for_vectors(self.top_k, width, inner, down.format)
+        config = VectorConfig(width, inner, self.top_k, None, block_rows, *tiles)
+        plan.launch(
+            vectors.project_and_sum.replace_hints(occupancy=second),
+            (tokens * -(-width // config.rows),),
+            activated,
+            *projection(down, "down_bias", self.down_bias),
+            *self._results(plan, tokens),
+            down.format,
+            config,
+        )
 
     def _results(self, plan: RoutedPlan, tokens: int) -> tuple[Named, Named]:
         """The route weights, and the output that they make."""
         scales = plan.array("route_weights", self.route_weights_dtype, tokens, self.top_k)
         return scales, plan.array("out", self.out, tokens, self.down_weights.shape[1])
-
-    def _sum(self, plan: RoutedPlan, tokens: int, rows: Named, is_sorted: bool) -> None:
-        scales, out = self._results(plan, tokens)
-        gemm.sum_routes(
-            plan, rows=rows, is_sorted=is_sorted, scales=scales, out=out, routes_per_row=self.top_k
-        )
 
     def _as_matrices(self, plan: RoutedPlan, tokens: int) -> None:
         inner, hidden = self.down_weights.shape[2], self.gate_up_weights.shape[2]
@@ -174,7 +168,7 @@ class Layer(RoutedOperation):
         in_planes = gemm.takes_planes(plan, down)
         columns = planes.padded(inner) if in_planes else inner
         activated = plan.workspace("activated", self.input.dtype, sorting.slots, columns)
-        rows = self._rows(plan, height)
+        rows = plan.workspace("rows", self.out.dtype, height, down.shape[1])
         gemm.grouped(
             plan,
             x=plan.array("input", self.input, tokens, hidden),
@@ -196,7 +190,15 @@ class Layer(RoutedOperation):
             sorted_out=stays_sorted,
             bias=plan.optional("down_bias", self.down_bias),
         )
-        self._sum(plan, tokens, rows, stays_sorted)
+        scales, out = self._results(plan, tokens)
+        gemm.sum_routes(
+            plan,
+            rows=rows,
+            is_sorted=stays_sorted,
+            scales=scales,
+            out=out,
+            routes_per_row=self.top_k,
+        )
 
 
 @dataclass(frozen=True)

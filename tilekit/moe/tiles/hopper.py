@@ -89,3 +89,5 @@ GEMM: Table = {
     },
 }
 WEIGHT_GRADIENT = Tiles(256, 64, 1, 8, persistent=True)
+RUN_OCCUPANCY = 4
+"""Of a decoding step's kernels, for narrow weights. 6 gains a few percent, but may spill."""
