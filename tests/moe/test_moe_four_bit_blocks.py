@@ -5,7 +5,7 @@ import torch
 from moe_problems import FOUR_BIT, FourBitProblem, dequantised, error
 
 import tilekit
-from tilekit.moe import Mxfp4Weights, grouped_matmul
+from tilekit.moe import Int4Weights, Mxfp4Weights, grouped_matmul
 from tilekit.moe.plans import layer
 from tilekit.moe.plans.call import Operands
 from tilekit.ops.plan import Machine
@@ -17,9 +17,9 @@ def launched(recorder, kernel):
     return [launch.key for launch in recorder.take() if launch.key.kernel == kernel]
 
 
-def weights_seen(stack, k, device):
+def weights_seen(stack, k, device, dtype=torch.bfloat16):
     """As the GEMM unpacks them. Only expert 0 has rows, and they are an identity matrix."""
-    rows = torch.eye(k, dtype=torch.bfloat16, device=device)
+    rows = torch.eye(k, dtype=dtype, device=device)
     experts = len(stack.scales)
     ends = torch.full((experts,), len(rows), dtype=torch.int32, device=device)
     return grouped_matmul(rows, stack, ends).T.cpu()
@@ -31,6 +31,18 @@ def test_every_pair_of_codes_in_every_byte_of_a_word(device, experts):
     scales = (torch.arange(256 * 4) % 200 + 20).byte().reshape(256, 4).repeat(experts, 1, 1)
     stack = Mxfp4Weights(codes.to(device), scales.to(device))
     assert torch.equal(weights_seen(stack, 128, device).double(), dequantised(stack)[0])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "exponents"), [(torch.bfloat16, (-126, 125)), (torch.float16, (-24, 13))], ids=str
+)
+def test_every_pair_of_int4_values_at_every_size_of_scale(device, dtype, exponents):
+    codes = (torch.arange(256)[:, None] + 37 * torch.arange(64)).byte().repeat(16, 1, 1)
+    sizes = torch.linspace(*exponents, 256 * 4).floor().clamp(max=exponents[1] - 1).exp2()
+    scales = (sizes * (1 + torch.arange(256 * 4) % 7 / 8)).reshape(256, 4).repeat(16, 1, 1)
+    stack = Int4Weights(codes.view(torch.int32).to(device), scales.to(device, dtype))
+    due = dequantised(stack)[0].to(dtype)
+    assert due.isfinite().all() and torch.equal(weights_seen(stack, 128, device, dtype), due)
 
 
 @pytest.mark.parametrize(

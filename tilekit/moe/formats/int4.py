@@ -70,28 +70,32 @@ class Int4(FourBit):
         return self.group == self.k
 
     def planes_of(self, at: GemmTile, words: ct.Tile) -> tuple[ct.Tile, ...]:
-        """A nibble becomes the last bits of a float whose last bit counts ones."""
-        ones = 0x43004300 if at.x_dtype == ct.bfloat16 else 0x64006400
-        return tuple(words >> 4 * plane & 0x000F000F | ones for plane in ct.static_iter(range(4)))
+        """Both nibbles of a byte stay where they are, so a word needs only one shift."""
+        return tuple(
+            _pair_of_values(at, low_bytes, shift)
+            for low_bytes in ct.static_iter((words, words >> 8))
+            for shift in ct.static_iter((0, 4))
+        )
 
     def scaled_pairs(
         self, pairs: ct.Tile, scales: ct.Tile, spread: Any, dtype: ct.DType
     ) -> ct.Tile:
-        values = viewed(pairs, dtype) - ((128 if dtype == ct.bfloat16 else 1024) + _OFFSET)
+        values = viewed(pairs, dtype)
         if scales is None:
             return values
         if scales.dtype == dtype:
-            return values * spread(scales)
+            return values * spread(scales * _shrinkage(dtype))
         # In two parts, so that a weight is rounded only once.
-        high = scales.astype(ct.float32).astype(dtype)
-        low = (scales.astype(ct.float32) - high.astype(ct.float32)).astype(dtype)
+        whole = scales.astype(ct.float32) * _shrinkage(dtype)
+        high = whole.astype(dtype)
+        low = (whole - high.astype(ct.float32)).astype(dtype)
         return values * spread(high) + values * spread(low)
 
     def scaled(self, at: GemmTile, row: Any, exists: Any, acc: ct.Tile) -> ct.Tile:
         if self.is_reversed or not self.scales_whole_rows:
             return acc
         own = self.row_scales(at.scales, ct.where(at.is_active, at.expert, 0), row)
-        return acc * at.by_column(ct.where(at.is_active, own, 0))
+        return acc * _shrinkage(at.x_dtype) * at.by_column(ct.where(at.is_active, own, 0))
 
     def values_of(self, codes: ct.Tile) -> ct.Tile:
         return _value_of(codes, 0, 0xF)
@@ -110,6 +114,28 @@ class Int4(FourBit):
 
     def stored_scales_for(self, wanted: ct.Tile, dtype: ct.DType) -> ct.Tile:
         return wanted.astype(dtype)
+
+
+def _shrinkage(dtype: ct.DType) -> int:
+    """`_pair_of_values` are so many times too small. No bfloat16 lifts a subnormal further."""
+    return 4 if dtype == ct.bfloat16 else 1
+
+
+def _pair_of_values(at: GemmTile, words: ct.Tile, shift: int) -> ct.Tile:
+    """The nibbles at `shift` become the last bits of a power of two, which is then taken off.
+
+    A bfloat16 has too few bits for a byte's upper nibble, so that one becomes a subnormal.
+    """
+    mask, shrinkage = 0x000F000F << shift, _shrinkage(at.x_dtype)
+    if at.x_dtype == ct.float16:
+        bits, factor = words & in_register(mask, at) | 0x64006400, 2.0**-shift
+        offset = 1024 * factor
+    elif shift == 0:
+        bits, factor, offset = words & in_register(mask, at) | 0x42004200, 1.0, 32
+    else:
+        bits, factor, offset = words & mask, 2.0**127, 0
+    values = viewed(bits, at.x_dtype) * factor - (offset + _OFFSET / shrinkage)
+    return viewed(values, ct.uint32)
 
 
 def _value_of(words: ct.Tile, shift: int, mask: Any) -> ct.Tile:
