@@ -1,7 +1,8 @@
 """Lets each MoE kernel be launched while the one before it still runs, on Hopper and newer.
 
 That hides the launch latency, which is much of a decoding step's time. A kernel lets the next one
-start only after its own wait, so all but the last kernel before that one have ended by then.
+start only after its own wait, so all but the last kernel before that one have ended by then. Only
+a kernel that prepares a GEMM's arrays may do so earlier, since the GEMM comes next and expects it.
 """
 
 import cuda.tile as ct
@@ -15,8 +16,12 @@ def wait_for_previous() -> None:
         ct.grid_dependency_control_wait()
 
 
+def let_next_start() -> None:
+    if ct.static_eval(frontend.has_dependent_launch(frontend.exporting.get())):
+        ct.grid_dependency_control_launch_dependents()
+
+
 def follow_previous() -> None:
     """A kernel that is launched early does this before it touches what the last one may write."""
     wait_for_previous()
-    if ct.static_eval(frontend.has_dependent_launch(frontend.exporting.get())):
-        ct.grid_dependency_control_launch_dependents()
+    let_next_start()

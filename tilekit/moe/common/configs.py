@@ -14,6 +14,8 @@ ALIGNED = 8
 FULL_ROWS, TALL_ROWS = 128, 160
 """A tall tile covers a full block and the few routes that overflow it."""
 EVERY_BLOCK, PLAIN_BLOCKS, TALL_BLOCKS = "every", "plain", "tall"
+ONE_HALF, AFTER_HALVES = "one half", "after halves"
+"""The shares of a layer's two GEMMs where they overlap. See `halves.py`."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,12 @@ class GemmConfig:
     """Which blocks this launch multiplies."""
     out_in_planes: bool = False
     """Its sorted output is in plane order, for 4-bit weights."""
+    piece: int = 0
+    """Unless it is 0, a tile has only so much of k, and `out` a float32 row for each such piece."""
+
+    @property
+    def pieces(self) -> int:
+        return count_pieces(self.k, self.piece)
 
     @property
     def out_columns(self) -> int:
@@ -145,6 +153,10 @@ class GatingConfig:
     top_groups: int = 1
     group_lanes: int = 1
     """The experts' lanes are so many equal runs, one for each group."""
+
+
+def count_pieces(k: int, piece: int) -> int:
+    return -(-k // piece) if piece else 1
 
 
 def power_of_two(least: int) -> int:

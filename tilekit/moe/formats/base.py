@@ -111,9 +111,12 @@ class Format:
         return plan.array(values, stack.values, *shape), (*map(plan.array, scales, stack.scales),)
 
     def prepare_rows(
-        self, plan: Plan, sorting: Sorting, x: Named, routes_per_row: int
+        self, plan: Plan, sorting: Sorting, x: Named, routes_per_row: int, half: int | None
     ) -> tuple[Named, Named | None, int]:
-        """The rows that the GEMM takes, their scales, and their `routes_per_row`."""
+        """The rows that the GEMM takes, their scales, and their `routes_per_row`.
+
+        Sorted rows may come one `half` at a time, and both halves then give the same arrays.
+        """
         return x, None, routes_per_row
 
     def prepare_scales(
@@ -168,7 +171,7 @@ class Format:
     def first_sums(self, shape: tuple[int, int]) -> ct.Tile:
         return ct.zeros(shape, ct.float32)
 
-    def steps_with_scales(self, tiles: Tiles) -> int | None:
+    def steps_with_scales(self, config: GemmConfig, tiles: Tiles) -> int | None:
         """How many steps `preload_scales` serves, if not all."""
         return None
 

@@ -60,7 +60,7 @@ class FourBit(Format):
         raise NotImplementedError
 
     def planes_of(self, at: GemmTile, words: ct.Tile) -> tuple[ct.Tile, ...]:
-        """Four tiles of words, each of which holds two 16-bit floats."""
+        """Four tiles of words, each of which holds two 16-bit floats, not yet scaled."""
         raise NotImplementedError
 
     def scaled_pairs(
@@ -166,7 +166,7 @@ class FourBit(Format):
         return not self.is_reversed
 
     def prepare_rows(
-        self, plan: Plan, sorting: Sorting, x: Named, routes_per_row: int
+        self, plan: Plan, sorting: Sorting, x: Named, routes_per_row: int, half: int | None
     ) -> tuple[Named, Named | None, int]:
         if self.is_reversed or routes_per_row == SORTED:
             return x, None, routes_per_row
@@ -217,17 +217,17 @@ class FourBit(Format):
             return ct.zeros(shape, ct.float32)
         return ct.full(shape, ct.where(ct.bid(0) < 0, 1.0, 0.0), ct.float32)
 
-    def steps_with_scales(self, tiles: Tiles) -> int | None:
+    def steps_with_scales(self, config: GemmConfig, tiles: Tiles) -> int | None:
         """tileiras would wait for a step's scales within the step, so they come in bulk."""
         if not self._preloads_scales:
             return None
-        steps = -(-self.k // tiles.depth)
+        steps = -(-(config.piece or self.k) // tiles.depth)
         step_bytes = tiles.depth // self.group * dtypes.ITEMSIZES[self.scales_dtype]
         most = max(_PRELOADED_BYTES // (tiles.columns * step_bytes), -(-steps // _MOST_PRELOADS))
         return power_of_two(max(min(steps, most), ALIGNMENT // step_bytes))
 
     def preload_scales(self, at: GemmTile, k: int) -> ct.Tile | None:
-        STEPS = ct.static_eval(self.steps_with_scales(at.tiles))
+        STEPS = ct.static_eval(self.steps_with_scales(at.config, at.tiles))
         if STEPS is None:
             return None
         own = ct.where(at.tiled_scales.shape[0] < at.weights.shape[0], at.m, at.expert)

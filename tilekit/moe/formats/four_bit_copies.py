@@ -10,7 +10,7 @@ from ...kernel import tile_kernel
 from ...ops.plan import Named, Plan, Spec, tall_grid
 from ..common import planes
 from ..common.addressing import Int, indices, load_rows, row_group, store_rows
-from ..common.chaining import follow_previous
+from ..common.chaining import follow_previous, let_next_start, wait_for_previous
 from ..common.configs import FULL_ROWS, power_of_two
 from ..common.planes import LONGEST_PERIOD
 
@@ -82,7 +82,8 @@ def pad_scales(
         values = ct.unpack_from_bytes(ct.pack_to_bytes(pieces), out.dtype).reshape((ROWS, WIDTH))
         store_rows(out, target, row < HEIGHT, column, values, PADDED)
     if (ct.bid(0) == 0) & (block == 0):
-        follow_previous()
+        let_next_start()
+        wait_for_previous()
 
 
 @tile_kernel(do_not_specialize=("scales", "first"), num_worker_warps=4)

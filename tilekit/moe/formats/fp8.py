@@ -111,10 +111,12 @@ class Fp8(Format):
         return super().arrays(plan, stack, *shape)
 
     def prepare_rows(
-        self, plan: Plan, sorting: Sorting, x: Named, routes_per_row: int
+        self, plan: Plan, sorting: Sorting, x: Named, routes_per_row: int, half: int | None
     ) -> tuple[Named, Named | None, int]:
         if not self.rounds_input:
             return x, None, routes_per_row
+        if half is not None:
+            return fp8_rounding.round_half(plan, sorting, x, half)
         return fp8_rounding.round_rows(plan, sorting, x, routes_per_row)
 
     @property

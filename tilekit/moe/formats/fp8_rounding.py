@@ -12,9 +12,9 @@ from ...kernel import tile_kernel
 from ...ops.operation import Operation
 from ...ops.plan import Named, Plan, Spec
 from ...ops.running import Request, Runner
-from ..common import checks
+from ..common import checks, halves
 from ..common.addressing import ZERO, Int, indices, load_rows, segments
-from ..common.chaining import follow_previous
+from ..common.chaining import follow_previous, let_next_start, wait_for_previous
 from ..common.configs import CONTIGUOUS, SORTED
 from ..common.sorting import BLOCK_TABLES, Sorting
 from . import dense
@@ -92,11 +92,8 @@ def round_rows(
     routes_per_row = 1 if routes_per_row == CONTIGUOUS else routes_per_row
     is_sorted = routes_per_row == SORTED or sorting.rows > _MOST_GATHERED_ROWS
     rows = height
-    height, groups = sorting.slots if is_sorted else height, -(-k // GROUP)
-    values = plan.workspace(f"{x}_in_fp8", FP8, height, k)
-    # A multiple of 16, or the token count would show in the key.
-    scales = plan.workspace(f"{x}_scales", "float32", groups, -(-height // 16) * 16)
-    together = _INPUT_GROUPS if groups % _INPUT_GROUPS == 0 else 1
+    height = sorting.slots if is_sorted else height
+    (values, scales), (groups, together) = _workspaces(plan, x, height, k), _groups(k)
     if is_sorted and routes_per_row > 1:
         # A block for each few rows, and then one for the padding of each block of slots.
         count = -(-rows // _SPREAD_ROWS) + sorting.blocks
@@ -110,6 +107,29 @@ def round_rows(
     order = (*BLOCK_TABLES, k, routes_per_row, sorting.rows) if is_sorted else (None, None, k, 1, 1)
     plan.launch(quantize_rows, grid, x, values, scales, *order, _INPUT_ROWS, together)
     return values, scales, SORTED if is_sorted else routes_per_row
+
+
+def round_half(plan: Plan, sorting: Sorting, x: Named, half: int) -> tuple[Named, Named, int]:
+    """As `round_rows`, for one half of the blocks of sorted rows."""
+    height, k = plan.arrays[x].shape
+    (values, scales), (groups, together) = _workspaces(plan, "halves", height, k), _groups(k)
+    grid = halves.most_blocks(sorting.blocks, half), groups // together
+    constants = k, sorting.rows, together
+    plan.launch(quantize_half, grid, x, values, scales, *BLOCK_TABLES, half, *constants)
+    return values, scales, SORTED
+
+
+def _workspaces(plan: Plan, name: str, height: int, k: int) -> tuple[Named, Named]:
+    values = plan.workspace(f"{name}_in_fp8", FP8, height, k)
+    # A multiple of 16, or the token count would show in the key.
+    shape = -(-k // GROUP), -(-height // 16) * 16
+    return values, plan.workspace(f"{name}_scales", "float32", *shape)
+
+
+def _groups(k: int) -> tuple[int, int]:
+    """Those of a row, and how many of them a block rounds."""
+    groups = -(-k // GROUP)
+    return groups, _INPUT_GROUPS if groups % _INPUT_GROUPS == 0 else 1
 
 
 def in_eights(offsets: ct.Tile) -> ct.Tile:
@@ -146,6 +166,25 @@ def _store(
     scales.get_raw_memory().store_offset(at, rounded[1], mask=live[:, None])
 
 
+def _copy_rounded(
+    x: ct.Array,
+    values: ct.Array,
+    scales: ct.Array,
+    source: ct.Tile,
+    row: ct.Tile,
+    live: ct.Tile,
+    K: int,
+    GROUPS: int,
+) -> None:
+    """This block's groups of some rows. Those that are not live become zeros."""
+    exists, first = row < values.shape[0], ct.bid(1) * GROUPS
+    groups = tuple(
+        load_rows(x, source, live, first + i, GROUP, K) for i in ct.static_iter(range(GROUPS))
+    )
+    for i in ct.static_iter(range(GROUPS)):
+        _store(values, scales, row, exists, first + i, _rounded(groups[i], values.dtype), K)
+
+
 @tile_kernel(do_not_specialize=("slots", "owners"), num_worker_warps=4)
 def quantize_rows(
     x: ct.Array,
@@ -175,12 +214,30 @@ def quantize_rows(
         live = route >= 0
         if ROUTES_PER_ROW != SORTED:
             source = max(route, 0) // ROUTES_PER_ROW
-    exists, first = row < values.shape[0], ct.bid(1) * GROUPS
-    groups = tuple(
-        load_rows(x, source, live, first + i, GROUP, K) for i in ct.static_iter(range(GROUPS))
-    )
-    for i in ct.static_iter(range(GROUPS)):
-        _store(values, scales, row, exists, first + i, _rounded(groups[i], values.dtype), K)
+    _copy_rounded(x, values, scales, source, row, live, K, GROUPS)
+
+
+@tile_kernel(do_not_specialize=("slots", "owners", "half"), num_worker_warps=4)
+def quantize_half(
+    x: ct.Array,
+    values: ct.Array,
+    scales: ct.Array,
+    slots: ct.Array,
+    owners: ct.Array,
+    half: int,
+    K: Int,
+    BLOCK_ROWS: Int,
+    GROUPS: Int,
+) -> None:
+    """As `quantize_rows` for sorted rows. Its blocks are few, since they wait beside a GEMM's."""
+    let_next_start()
+    first, count = halves.span(ct.gather(owners, owners.shape[0] - 1), half)
+    row = indices((first + ct.bid(0)) * BLOCK_ROWS, BLOCK_ROWS)
+    live = ct.gather(slots, row, padding_value=-1) >= 0
+    if ct.bid(0) < max(count, 1):
+        wait_for_previous()
+    if ct.bid(0) < count:
+        _copy_rounded(x, values, scales, row, row, live, K, GROUPS)
 
 
 @tile_kernel(do_not_specialize=("slots", "owners", "positions"), num_worker_warps=4)

@@ -5,20 +5,11 @@ import cuda.tile as ct
 from ...compiler import frontend
 from ...kernel import tile_kernel
 from ..common.addressing import ZERO, indices, load_floats, segments, store_rows
-from ..common.chaining import follow_previous, wait_for_previous
-from ..common.configs import (
-    CONTIGUOUS,
-    EVERY_BLOCK,
-    PLAIN_BLOCKS,
-    SORTED,
-    TALL_BLOCKS,
-    TALL_ROWS,
-    GemmConfig,
-    Tiles,
-)
+from ..common.configs import CONTIGUOUS, SORTED, TALL_BLOCKS, TALL_ROWS, GemmConfig, Tiles
 from ..common.planes import in_planes, store_in_planes
 from ..formats import Format
 from ..formats.loading import GemmTile
+from . import scheduling
 from .activations import activate
 
 Sums = tuple[ct.Tile, ...]
@@ -37,6 +28,7 @@ Part = tuple[int, int]
         "edges",
         "route_weights",
         "bias",
+        "half",
     )
 )
 def grouped_gemm(
@@ -54,6 +46,7 @@ def grouped_gemm(
     route_weights: ct.Array | None,
     bias: ct.Array | None,
     preactivations: ct.Array | None,
+    half: int | None,
     format: ct.Constant[Format],
     config: ct.Constant[GemmConfig],
     tiles: ct.Constant[Tiles],
@@ -65,21 +58,16 @@ def grouped_gemm(
     """
     N, K, ROUTES_PER_ROW, activation = config.n, config.k, config.routes_per_row, config.activation
     HALVES, BM, BN, BK = config.halves, config.rows, tiles.columns, tiles.depth
-    TOGETHER, SWAP, LATENCY = tiles.group, tiles.swap, tiles.latency
-    if config.share == TALL_BLOCKS:
-        # This launch runs beside that of the plain blocks. It need only not end before it.
-        if ct.bid(0) == ct.num_blocks(0) - 1:
-            wait_for_previous()
-    elif tiles.chained or config.share != EVERY_BLOCK:
-        follow_previous()
+    SWAP, LATENCY, PIECES = tiles.swap, tiles.latency, config.pieces
+    scheduling.start(half, config, tiles)
     width = BN // HALVES
     columns = ct.cdiv(config.out_columns, width)
     # A tile's sides are powers of two, so a tall one is two parts.
     whole = ((0, BM), (BM, TALL_ROWS - BM)) if config.share == TALL_BLOCKS else ((0, BM),)
     end_expert = weights.shape[0]
     if window is not None:
-        first_block, used, first_expert, end_expert = tuple(
-            ct.gather(window, i, check_bounds=False) for i in ct.static_iter(range(4))
+        first_expert, end_expert = tuple(
+            ct.gather(window, i, check_bounds=False) for i in ct.static_iter(range(2, 4))
         )
 
     def in_slot_order(array: ct.Array, m: int, part: Part, size: int) -> tuple[ct.TiledView, int]:
@@ -103,26 +91,26 @@ def grouped_gemm(
         offsets, mask = segments(max(route, 0) // ROUTES_PER_ROW, route >= 0, k, BK, K)
         return x.get_raw_memory().load_offset(offsets, mask=mask, latency=LATENCY)
 
-    def half_of(acc: ct.Tile, half: int, rows: int) -> ct.Tile:
+    def half_of(acc: ct.Tile, which: int, rows: int) -> ct.Tile:
         """The gates or the ups."""
         shape = (width, rows) if SWAP else (rows, width)
         if config.is_paired and SWAP:
-            acc = ct.extract(acc.reshape((width, 2, rows)), (0, half, 0), (width, 1, rows))
+            acc = ct.extract(acc.reshape((width, 2, rows)), (0, which, 0), (width, 1, rows))
         elif config.is_paired:
-            acc = ct.extract(acc.reshape((rows, width, 2)), (0, 0, half), (rows, width, 1))
+            acc = ct.extract(acc.reshape((rows, width, 2)), (0, 0, which), (rows, width, 1))
         elif config.is_gated:
-            acc = ct.extract(acc, (half, 0) if SWAP else (0, half), shape)
+            acc = ct.extract(acc, (which, 0) if SWAP else (0, which), shape)
         return acc.reshape(shape)
 
     def finish(
-        at: GemmTile, part: Part, route: ct.Tile, span: tuple[int, int], acc: ct.Tile
+        at: GemmTile, part: Part, route: ct.Tile, span: tuple[int, int], piece: int, acc: ct.Tile
     ) -> None:
         m, n, active = at.m, at.n, at.is_active
-        halves = tuple(half_of(acc, half, part[1]) for half in ct.static_iter(range(HALVES)))
+        halves = tuple(half_of(acc, i, part[1]) for i in ct.static_iter(range(HALVES)))
         if preactivations is not None:
-            for half in ct.static_iter(range(HALVES)):
-                kept = halves[half].astype(out.dtype)
-                row = route.astype(ct.int64) * HALVES + half
+            for i in ct.static_iter(range(HALVES)):
+                kept = halves[i].astype(out.dtype)
+                row = route.astype(ct.int64) * HALVES + i
                 live = route >= 0 if config.out_columns == N else (route >= 0) & (n * width < N)
                 store_rows(preactivations, row, live, n, kept.transpose() if SWAP else kept, N)
         acc = halves[0] if activation is None else activate(halves, activation)
@@ -142,34 +130,22 @@ def grouped_gemm(
             if span[0] < span[1]:
                 ct.store(out.slice(0, *span), (0, n), result)
         else:
-            offsets, mask = segments(route, route >= 0, n, width, N)
+            offsets, mask = segments(route * PIECES + piece, route >= 0, n, width, N)
             out.get_raw_memory().store_offset(offsets, result, mask=mask)
 
-    def compute(tile: int, count: int) -> None:
-        """`count` is the number of tiles in a column."""
-        # Several of them go through the columns together, to share weights in L2.
-        first = tile // (TOGETHER * columns) * TOGETHER
-        height = 1 if TOGETHER == 1 else min(count - first, TOGETHER)
-        m, n = first + tile % (TOGETHER * columns) % height, tile % (TOGETHER * columns) // height
-        if config.share != EVERY_BLOCK:
-            m = ct.gather(
-                queue,
-                2 + m if config.share == PLAIN_BLOCKS else queue.shape[0] - 1 - m,
-                check_bounds=False,
-            )
-        if window is not None:
-            m += first_block
+    def compute(m: int, place: int) -> None:
+        piece, n = (place // columns, place % columns) if PIECES > 1 else (0, place)
         expert = ct.gather(owners, m, check_bounds=False)
         shrinks = tiles.shrinks and config.share != TALL_BLOCKS
         if not shrinks or ct.gather(slots, m * BM + BM // 2, check_bounds=False) >= 0:
-            multiply(m, n, expert, whole)
+            multiply(m, n, piece, expert, whole)
         else:
-            multiply(m, n, expert, ((0, BM // 2),))
+            multiply(m, n, piece, expert, ((0, BM // 2),))
             if activation is not None:  # the next GEMM may read the whole block
                 view, row = in_slot_order(out, m, (BM // 2, BM // 2), width)
                 view.store((row, n), ct.zeros((BM // 2, width), out.dtype))
 
-    def multiply(m: int, n: int, expert: int, parts: tuple[Part, ...]) -> None:
+    def multiply(m: int, n: int, piece: int, expert: int, parts: tuple[Part, ...]) -> None:
         active = (expert >= 0) & (expert < end_expert)
         if config.out_columns != N:
             active = active & (n * width < N)
@@ -202,7 +178,8 @@ def grouped_gemm(
         row, exists = at.rows_of_expert(indices(0, BN))
         # Starting the accumulators from the bias would spill registers.
         if bias is not None:
-            terms = at.by_column(load_floats(bias, expert * (HALVES * N) + row, active & exists))
+            has_terms = active & exists & (piece == 0)
+            terms = at.by_column(load_floats(bias, expert * (HALVES * N) + row, has_terms))
 
         def add_steps(accs: Sums, first: int, COUNT: int, scales: ct.Tile | None) -> Sums:
             rows = tuple(
@@ -220,33 +197,21 @@ def grouped_gemm(
             return accs
 
         STEPS, UNROLL = ct.cdiv(K, BK), tiles.unroll
-        STRETCH = ct.static_eval(format.steps_with_scales(tiles) or STEPS)
-        for start in ct.static_iter(range(0, STEPS, STRETCH)):
-            scales, COUNT = format.preload_scales(at, start), min(STRETCH, STEPS - start)
-            for turn in range(ct.where(active, COUNT // UNROLL, 0)):
+        OWN_STEPS = config.piece // BK if PIECES > 1 else STEPS
+        STRETCH = ct.static_eval(format.steps_with_scales(config, tiles) or OWN_STEPS)
+        for offset in ct.static_iter(range(0, OWN_STEPS, STRETCH)):
+            start, MOST = piece * OWN_STEPS + offset, min(STRETCH, OWN_STEPS - offset)
+            FEWEST = max(0, min(MOST, STEPS - (PIECES - 1) * OWN_STEPS - offset))
+            scales = format.preload_scales(at, min(start, STEPS - 1))
+            count = MOST if FEWEST == MOST else ct.where(piece < PIECES - 1, MOST, FEWEST)
+            for turn in range(ct.where(active, count // UNROLL, 0)):
                 accs = add_steps(accs, start + turn * UNROLL, UNROLL, scales)
-            if COUNT % UNROLL != 0:
-                rest = start + COUNT - COUNT % UNROLL
-                for k in range(rest, rest + ct.where(active, 1, 0)):
-                    accs = add_steps(accs, k, COUNT % UNROLL, scales)
+            if MOST % UNROLL != 0 or FEWEST % UNROLL != 0:
+                rest = start + count - count % UNROLL
+                for k in range(rest, rest + ct.where(active, count % UNROLL, 0)):
+                    accs = add_steps(accs, k, 1, scales)
         for i in ct.static_iter(range(len(parts))):
             acc = format.scaled(at, row, exists, accs[i])
-            finish(at, parts[i], routes[i], span, acc if bias is None else acc + terms)
+            finish(at, parts[i], routes[i], span, piece, acc if bias is None else acc + terms)
 
-    if config.share != EVERY_BLOCK:
-        used = ct.gather(queue, 0 if config.share == PLAIN_BLOCKS else 1, check_bounds=False)
-    elif window is None:
-        used = ct.gather(owners, owners.shape[0] - 1, check_bounds=False)
-    if tiles.persistent and ROUTES_PER_ROW <= SORTED and config.sorted_out and not tiles.separate:
-        for tile in range(ct.bid(0), used * columns, ct.num_blocks(0)):
-            compute(tile, used)
-    elif tiles.persistent:
-        # tileiras merges nested `for` loops, and with a gather or a scatter inside it then spills.
-        tile = ct.bid(0)
-        while tile < used * columns:
-            compute(tile, used)
-            tile += ct.num_blocks(0)
-    elif config.share == EVERY_BLOCK and window is None and not tiles.bounded:
-        compute(ct.bid(0), ct.num_blocks(0) // columns)
-    elif ct.bid(0) < used * columns:
-        compute(ct.bid(0), used)
+    scheduling.for_each_tile(compute, columns * PIECES, owners, queue, window, half, config, tiles)

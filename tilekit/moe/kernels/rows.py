@@ -23,10 +23,14 @@ def sum_routes(
     IS_SORTED: ct.Constant[bool],
     N: Int,
     TOP_K: Int,
+    PIECES: Int,
     TOKENS: Int,
     WIDTH: Int,
 ) -> None:
-    """Weights and adds up each token's rows, which are in slot order or in route order."""
+    """Weights and adds up each token's rows, which are in slot order or in route order.
+
+    Where the GEMM split its sums, a row is the sum of so many consecutive `PIECES`.
+    """
     follow_previous()
     n, token = ct.bid(0), indices(row_group() * TOKENS, TOKENS)
     live = token < out.shape[0]
@@ -35,7 +39,11 @@ def sum_routes(
         route = token * TOP_K + choice
         weight = None if route_weights is None else load_floats(route_weights, route, live)
         source = ct.gather(positions, route) if IS_SORTED else route
-        row = load_rows(rows, source, live, n, WIDTH, N).astype(ct.float32)
+        row = load_rows(rows, source * PIECES, live, n, WIDTH, N).astype(ct.float32)
+        if PIECES > 1:
+            for piece in ct.static_iter(range(1, PIECES)):
+                row += load_rows(rows, source * PIECES + piece, live, n, WIDTH, N)
+            row = row.astype(out.dtype).astype(ct.float32)
         if weight is not None:
             # An inactive route's zeros must stay zeros, also under a NaN or an infinity.
             is_odd = ct.isnan(weight * 0)

@@ -1,13 +1,15 @@
 """The launches that the matmul and the layer share, each with its tiles and its grid."""
 
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 from ...core.backend import LARGEST_GRID
 from ...kernel import TileKernel
 from ...ops.plan import Named, Plan, tall_grid
 from ..activation import Activation
+from ..common import halves
 from ..common.configs import (
+    AFTER_HALVES,
     CONTIGUOUS,
     EVERY_BLOCK,
     FULL_ROWS,
@@ -17,7 +19,7 @@ from ..common.configs import (
     Tiles,
 )
 from ..common.sorting import BLOCK_TABLES
-from ..formats import Format, Stack
+from ..formats import Stack
 from ..kernels import rows as row_kernels
 from ..kernels.gemm import grouped_gemm
 from ..tiles import shipped, stored
@@ -26,58 +28,90 @@ from . import widening
 from .routed import Gemm, RoutedPlan
 
 _SUM_TOKENS, _SUM_WIDTH = 4, 256
+_WAVES_AFTER_HALVES = 4
+"""Its blocks start at different times, so a persistent grid must be larger than the GPU."""
+
+
+class Product(NamedTuple):
+    """Rows times a stack of weights. GemmConfig and the kernel explain the fields."""
+
+    x: Named
+    stack: Stack
+    out: Named
+    routes_per_row: int
+    sorted_out: bool = False
+    bias: Named | None = None
+    scales: Named | None = None
+    activation: Activation | None = None
+    preactivations: Named | None = None
+    out_in_planes: bool = False
+    piece: int = 0
 
 
 def spread(
-    plan: Plan, kernel: TileKernel, tiles: Tiles, count: int
+    plan: Plan, kernel: TileKernel, tiles: Tiles, count: int, waves: int = 1
 ) -> tuple[TileKernel, Tiles, int]:
     """The kernel with its hints, its tiles and its grid, for `count` tiles of output."""
     if tiles.persistent or count > LARGEST_GRID:
         tiles = replace(tiles, persistent=True)
-        count = min(count, plan.machine.multiprocessors * tiles.occupancy)
+        count = min(count, waves * plan.machine.multiprocessors * tiles.occupancy)
     hinted = kernel.replace_hints(occupancy=tiles.occupancy, num_worker_warps=tiles.warps)
     return hinted, tiles, count
 
 
-def count_tiles(problem: Problem, tiles: Tiles, blocks: int) -> int:
-    return blocks * -(-problem.height // tiles.columns)
+def count_tiles(gemm: Gemm, tiles: Tiles, blocks: int) -> int:
+    return blocks * -(-gemm.problem.height // tiles.columns) * gemm.config.pieces
 
 
 def takes_planes(plan: RoutedPlan, stack: Stack) -> bool:
     return stack.format.takes_planes and not widening.pays(plan, stack)
 
 
-def grouped(
+def grouped(plan: RoutedPlan, product: Product) -> None:
+    for stack, window in widening.windows(plan, product.stack, plan.arrays[product.x].dtype):
+        for gemm in prepare(plan, product._replace(stack=stack), window=window):
+            launch(plan, gemm)
+
+
+def prepare(
     plan: RoutedPlan,
-    *,
-    x: Named,
-    stack: Stack,
-    out: Named,
-    routes_per_row: int,
-    sorted_out: bool = False,
-    bias: Named | None = None,
-    scales: Named | None = None,
-    activation: Activation | None = None,
-    preactivations: Named | None = None,
-    out_in_planes: bool = False,
-) -> None:
-    (_, rows, blocks, has_queue), architecture = plan.sorting, plan.machine.architecture
-    edges = Named("edges") if routes_per_row == CONTIGUOUS and rows == FULL_ROWS else None
-    for own, window in widening.windows(plan, stack, plan.arrays[x].dtype):
-        format, (n, as_stored) = own.format, _columns_and_axes(own, activation)
-        values, own_scales = format.arrays(plan, own, *as_stored)
-        own_x, x_scales, per_row = format.prepare_rows(plan, plan.sorting, x, routes_per_row)
-        weights = values, *format.prepare_scales(plan, plan.sorting, own_scales, *as_stored)
-        k = plan.arrays[own_x].shape[1]  # which may be padded now
-        layout = n, k, per_row, sorted_out, activation, own.transposed, rows
-        facts = format, blocks, preactivations is not None, plan.arrays[out].dtype
-        tall = Problem.of(GemmConfig(*layout, TALL_BLOCKS, out_in_planes), *facts)
-        has_tall_blocks = has_queue and not window and shipped.for_gemm(architecture, tall)
-        for share in (PLAIN_BLOCKS, TALL_BLOCKS) if has_tall_blocks else (EVERY_BLOCK,):
-            tables = *BLOCK_TABLES, None if share == EVERY_BLOCK else Named("queue"), window, edges
-            arrays = own_x, x_scales, *weights, out, *tables, scales, bias, preactivations
-            config = GemmConfig(*layout, share, out_in_planes)
-            _launch(plan, tall._replace(share=share), arrays, format, config)
+    product: Product,
+    share: str = EVERY_BLOCK,
+    window: Named | None = None,
+    half: int | None = None,
+) -> list[Gemm]:
+    """Launches what the format needs first, for one `half` of the rows if one is named."""
+    (_, rows, blocks, has_queue), stack, format = plan.sorting, product.stack, product.stack.format
+    n, as_stored = _columns_and_axes(stack, product.activation)
+    values, scales = format.arrays(plan, stack, *as_stored)
+    x, x_scales, per_row = format.prepare_rows(
+        plan, plan.sorting, product.x, product.routes_per_row, half
+    )
+    weights = values, *format.prepare_scales(plan, plan.sorting, scales, *as_stored)
+    k = plan.arrays[x].shape[1]  # which may be padded now
+    layout = n, k, per_row, product.sorted_out, product.activation, stack.transposed, rows
+    config = GemmConfig(*layout, share, product.out_in_planes, product.piece)
+    facts = format, blocks, product.preactivations is not None, plan.arrays[product.out].dtype
+    tall = Problem.of(replace(config, share=TALL_BLOCKS), *facts)
+    may_queue = has_queue and not window and share == EVERY_BLOCK
+    queue = (
+        Named("queue") if may_queue and shipped.for_gemm(plan.machine.architecture, tall) else None
+    )
+    edges = Named("edges") if product.routes_per_row == CONTIGUOUS and rows == FULL_ROWS else None
+    tables = *BLOCK_TABLES, queue, window, edges
+    epilogue = product.scales, product.bias, product.preactivations
+    arrays = x, x_scales, *weights, product.out, *tables, *epilogue
+    found = []
+    for own in (PLAIN_BLOCKS, TALL_BLOCKS) if queue else (share,):
+        config = replace(config, share=own)
+        problem = Problem.of(config, *facts)
+        tuned = stored.for_gemm(plan.machine, problem, format)
+        tiles = tuned or shipped.for_gemm(plan.machine.architecture, problem)
+        assert tiles, problem
+        most = min(blocks // 2, plan.experts + 1) if own == TALL_BLOCKS else blocks
+        found.append(Gemm(problem, arrays, format, config, tiles, most))
+    plan.gemms += found
+    return found
 
 
 def _columns_and_axes(stack: Stack, activation: Activation | None) -> tuple[int, tuple[int, ...]]:
@@ -90,18 +124,14 @@ def _columns_and_axes(stack: Stack, activation: Activation | None) -> tuple[int,
     return n, (experts, k, *axes) if stack.transposed else (experts, *axes, k)
 
 
-def _launch(
-    plan: RoutedPlan, problem: Problem, arrays: tuple[Any, ...], format: Format, config: GemmConfig
-) -> None:
-    tuned = stored.for_gemm(plan.machine, problem, format)
-    tiles = tuned or shipped.for_gemm(plan.machine.architecture, problem)
-    assert tiles, problem
-    blocks = plan.sorting.blocks
-    most = min(blocks // 2, plan.experts + 1) if problem.share == TALL_BLOCKS else blocks
-    kernel, tiles, grid = spread(plan, grouped_gemm, tiles, count_tiles(problem, tiles, most))
-    early = tiles.chained or problem.share != EVERY_BLOCK
-    plan.launch(kernel, (grid,), *arrays, format, config, tiles, early=early)
-    plan.gemms.append(Gemm(problem, arrays, format, config, tiles, most))
+def launch(plan: RoutedPlan, gemm: Gemm, half: int | None = None) -> None:
+    share = gemm.config.share
+    blocks = gemm.blocks if half is None else halves.most_blocks(gemm.blocks, half)
+    count = count_tiles(gemm, gemm.tiles, blocks)
+    waves = _WAVES_AFTER_HALVES if share == AFTER_HALVES else 1
+    kernel, tiles, grid = spread(plan, grouped_gemm, gemm.tiles, count, waves)
+    early = tiles.chained or share != EVERY_BLOCK
+    plan.launch(kernel, (grid,), *gemm.arrays, half, gemm.format, gemm.config, tiles, early=early)
 
 
 def sum_routes(
@@ -112,9 +142,10 @@ def sum_routes(
     scales: Named | None,
     out: Named,
     routes_per_row: int,
+    pieces: int = 1,
 ) -> None:
     height, width = plan.arrays[out].shape
     grid = tall_grid(-(-width // _SUM_WIDTH), height, _SUM_TOKENS)
     tables = Named("positions"), Named("owners"), plan.experts, plan.sorting.rows
-    constants = is_sorted, width, routes_per_row, _SUM_TOKENS, _SUM_WIDTH
+    constants = is_sorted, width, routes_per_row, pieces, _SUM_TOKENS, _SUM_WIDTH
     plan.launch(row_kernels.sum_routes, grid, rows, scales, out, *tables, *constants)

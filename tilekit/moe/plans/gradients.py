@@ -61,10 +61,8 @@ class BackwardPass:
         return out
 
     def through(self, stack: Stack, gradient: Named, out: Named) -> Named:
-        weights = stack.reversed()
-        gemm.grouped(
-            self.plan, x=gradient, stack=weights, out=out, routes_per_row=SORTED, sorted_out=True
-        )
+        product = gemm.Product(gradient, stack.reversed(), out, SORTED, sorted_out=True)
+        gemm.grouped(self.plan, product)
         return out
 
     def input_gradient(

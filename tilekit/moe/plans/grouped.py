@@ -86,7 +86,7 @@ class Grouped(RoutedOperation):
 
     def _multiply(self, plan: RoutedPlan, x: Named, stack: Stack, out: str) -> None:
         result = plan.array(out, self.input.dtype, plan.sorting.routes, stack.shape[1])
-        gemm.grouped(plan, x=x, stack=stack, out=result, routes_per_row=CONTIGUOUS)
+        gemm.grouped(plan, gemm.Product(x, stack, result, CONTIGUOUS))
 
     def fill(self, plan: RoutedPlan, tokens: int) -> None:
         self._cut_into_blocks(plan)

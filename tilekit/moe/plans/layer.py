@@ -11,11 +11,11 @@ from ...ops.plan import Named, Spec
 from ...ops.running import Request
 from ..activation import SWIGLU, Activation, is_finite
 from ..common import checks, planes
-from ..common.configs import ALIGNED, SORTED, VectorConfig
+from ..common.configs import ALIGNED, SORTED, VectorConfig, count_pieces
 from ..formats import Stack
 from ..kernels import vectors
 from ..tiles import shipped
-from . import gemm, routing
+from . import gemm, overlap, routing
 from .call import LAYER, Call, Operands, bias_spec, out_spec, row_dtypes
 from .gradients import BackwardPass
 from .routed import RoutedOperation, RoutedPlan
@@ -162,15 +162,17 @@ class Layer(RoutedOperation):
     def _as_matrices(self, plan: RoutedPlan, tokens: int) -> None:
         inner, hidden = self.down_weights.shape[2], self.gate_up_weights.shape[2]
         (gate_up, down), sorting = self.stacks, plan.sorting
+        architecture, width = plan.machine.architecture, down.shape[1]
         # Scattering small blocks saves writing their padding. Large ones store faster whole.
         stays_sorted = sorting.rows > down.format.most_scattered_rows
-        height = sorting.slots if stays_sorted else sorting.routes
         in_planes = gemm.takes_planes(plan, down)
         columns = planes.padded(inner) if in_planes else inner
+        piece = 0 if stays_sorted else shipped.piece_of_k(architecture, sorting, down)
+        pieces = count_pieces(columns, piece)
+        height = sorting.slots if stays_sorted else sorting.routes * pieces
         activated = plan.workspace("activated", self.input.dtype, sorting.slots, columns)
-        rows = plan.workspace("rows", self.out.dtype, height, down.shape[1])
-        gemm.grouped(
-            plan,
+        rows = plan.workspace("rows", "float32" if piece else self.out.dtype, height, width)
+        first = gemm.Product(
             x=plan.array("input", self.input, tokens, hidden),
             stack=gate_up,
             out=activated,
@@ -181,15 +183,13 @@ class Layer(RoutedOperation):
             preactivations=self._preactivations(plan) if self.keeps_preactivations else None,
             out_in_planes=in_planes,
         )
-        gemm.grouped(
-            plan,
-            x=activated,
-            stack=down,
-            out=rows,
-            routes_per_row=SORTED,
-            sorted_out=stays_sorted,
-            bias=plan.optional("down_bias", self.down_bias),
-        )
+        bias = plan.optional("down_bias", self.down_bias)
+        second = gemm.Product(activated, down, rows, SORTED, stays_sorted, bias, piece=piece)
+        if shipped.overlaps(architecture, sorting, gate_up, down):
+            overlap.launch(plan, first, second)
+        else:
+            gemm.grouped(plan, first)
+            gemm.grouped(plan, second)
         scales, out = self._results(plan, tokens)
         gemm.sum_routes(
             plan,
@@ -198,6 +198,7 @@ class Layer(RoutedOperation):
             scales=scales,
             out=out,
             routes_per_row=self.top_k,
+            pieces=pieces,
         )
 
 

@@ -61,8 +61,7 @@ class Matmul(RoutedOperation):
 
     def fill(self, plan: RoutedPlan, tokens: int) -> None:
         (_, n, k), routes = self.expert_weights.shape, plan.sorting.routes
-        gemm.grouped(
-            plan,
+        product = gemm.Product(
             x=plan.array("input", self.input, routes // self.routes_per_row, k),
             stack=self.expert_weights,
             out=plan.array("out", self.out, routes, n),
@@ -70,6 +69,7 @@ class Matmul(RoutedOperation):
             bias=plan.optional("bias", self.bias),
             scales=self._route_weights(plan, tokens),
         )
+        gemm.grouped(plan, product)
 
 
 @dataclass(frozen=True)

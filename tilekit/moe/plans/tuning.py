@@ -96,14 +96,15 @@ def _search(operation: Any, tokens: int, work: Any, gemm: Gemm) -> Outcome:
     blocks = min(gemm.blocks, len(tables["owners"]) - 1)
 
     def grid(values: dict[str, Any]) -> int:
-        count = count_tiles(gemm.problem, values["tiles"], blocks)
+        count = count_tiles(gemm, values["tiles"], blocks)
         return spread(work, grouped_gemm, values["tiles"], count)[2]
 
     configs = [
         Config(tiles=own, occupancy=own.occupancy, num_worker_warps=own.warps)
         for own in candidates(gemm)
     ]
-    report = autotune(configs)(grouped_gemm)[grid].tune(*arrays, gemm.format, gemm.config)
+    alone = replace(gemm.config, share=gemm.problem.share)
+    report = autotune(configs)(grouped_gemm)[grid].tune(*arrays, None, gemm.format, alone)
     seconds = {trial.config["tiles"]: trial.seconds for trial in report.trials}
     best = report.best["tiles"]
     stored.keep(gemm.problem.key, best, report.gpu, work.machine.architecture)

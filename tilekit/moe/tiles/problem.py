@@ -5,8 +5,11 @@ from typing import NamedTuple
 
 from ...ops.plan import HOPPER_MULTIPROCESSORS
 from ..common.configs import (
+    AFTER_HALVES,
     ALIGNED,
     CONTIGUOUS,
+    EVERY_BLOCK,
+    ONE_HALF,
     SORTED,
     TALL_BLOCKS,
     TALL_ROWS,
@@ -55,7 +58,7 @@ class Problem(NamedTuple):
             "few blocks": _has_few_blocks(config, format, blocks * height),
             "keeps preactivations": keeps_preactivations,
             "output in planes": config.out_in_planes,
-            "float32 output": out == "float32",
+            "float32 output": out == "float32" and not config.piece,
         }
         run = config.n * (config.halves if config.is_interleaved else 1)
         is_ragged = config.k % ALIGNED or (config.transposed and run % ALIGNED)
@@ -64,9 +67,12 @@ class Problem(NamedTuple):
             "dense": not format.traits,
             "contiguous": config.routes_per_row == CONTIGUOUS,
             "short k": config.k <= _SHORT_K,
+            "in pieces": config.piece,
+            **{share: config.share == share for share in (ONE_HALF, AFTER_HALVES)},
         }
         own, others = (tuple(filter(flags.get, flags)) for flags in (traits, implied))
-        return cls(height, config.k, config.share, config.rows, own, others)
+        share = EVERY_BLOCK if config.share in (ONE_HALF, AFTER_HALVES) else config.share
+        return cls(height, config.k, share, config.rows, own, others)
 
     @property
     def key(self) -> str:

@@ -1,0 +1,135 @@
+"""A layer's GEMMs where they overlap, and where the second one splits its sums into pieces."""
+
+import pytest
+import torch
+from moe_problems import FOUR_BIT, GPT_OSS, FourBitProblem, Fp8Problem, Problem, assert_same_bits
+
+import tilekit
+from tilekit.moe import Fp8Weights, MoeRouting, expert_layer
+from tilekit.moe.common.configs import AFTER_HALVES, ONE_HALF, Tiles
+from tilekit.moe.plans import layer
+from tilekit.moe.plans.call import LAYER, NAMES, Operands
+from tilekit.moe.tiles import shipped
+from tilekit.ops import operation
+from tilekit.ops.plan import Machine
+from tilekit.tuning import choices
+
+EXHAUSTIVE = pytest.mark.exhaustive
+
+
+@pytest.fixture
+def plan_as(monkeypatch):
+    """Gives small layers the plans of large ones."""
+
+    def choose(overlaps, piece=0, tiles=None):
+        monkeypatch.setattr(shipped, "overlaps", lambda *_: overlaps)
+        monkeypatch.setattr(shipped, "piece_of_k", lambda *_: piece)
+        if tiles:
+            monkeypatch.setattr(shipped, "for_gemm", lambda *_: tiles)
+        operation._kept_plans.cache_clear()
+        choices.generation[0] += 1
+
+    yield choose
+    operation._kept_plans.cache_clear()
+
+
+def sanitized(problem):
+    """Its output, and the configurations of its GEMMs."""
+    given = problem.arrays | getattr(problem, "stacks", {})
+    operands = Operands(*map(given.get, NAMES[LAYER]))
+    request = layer.check_with_routing(problem.ids, problem.experts, operands, problem.activation)
+    gemms = request.operation.plan(request.tokens, Machine.of(None)).gemms
+    with tilekit.sanitize() if problem.ids.is_cpu else torch.no_grad():
+        return problem.call(problem.ids, problem.arrays), [gemm.config for gemm in gemms]
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokens", "options"),
+    [
+        (Problem, 19, {"transposed": True, "activation": GPT_OSS}),
+        (Fp8Problem, 19, {"hidden": 128, "inner": 256}),
+        (FourBitProblem, 19, {"format": "int4", "inner": 96}),
+        pytest.param(Fp8Problem, 90, {"hidden": 128, "inner": 144}, marks=EXHAUSTIVE),
+        pytest.param(FourBitProblem, 45, {"dtype": torch.float16}, marks=EXHAUSTIVE),
+    ],
+    ids=["dense", "fp8", "padded scales", "fp8 that stays sorted", "blocks that shrink"],
+)
+def test_overlapping_changes_no_bit(plan_as, device, kind, tokens, options):
+    problem = kind.random(device, tokens, 2, 5, biased=True, **options)
+    apart = problem.call(problem.ids, problem.arrays)
+    plan_as(overlaps=True)
+    out, configs = sanitized(problem)
+    assert [config.share for config in configs] == [ONE_HALF, AFTER_HALVES]
+    assert torch.equal(problem.check({"out": out})["out"], apart)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_any_number_of_blocks_in_use(plan_as, device, persistent):
+    """With one, the second half is empty. A persistent block has several tiles at the largest."""
+    plan_as(overlaps=True, tiles=Tiles(16, 32, 1, persistent=persistent, group=2))
+    problem = Problem.random(device, 20, 2, 8, hidden=2048 if persistent else 40, inner=8)
+    for used in (1, 2, 5, 8):
+        problem.ids[:] = torch.arange(40).reshape(20, 2) % used
+        tokens = 8 if used == 1 else 20
+        own = {n: a if a.dim() == 3 else a[:tokens] for n, a in problem.arrays.items()}
+        due = problem.exact()["out"][:tokens]
+        assert (problem.call(problem.ids[:tokens], own).cpu() - due).norm() < 2**-7 * due.norm()
+
+
+@pytest.mark.parametrize(
+    ("kind", "overlaps", "options"),
+    [
+        (Problem, False, {"inner": 600}),
+        (FourBitProblem, True, {"inner": 608, "format": "int4"}),
+        pytest.param(Fp8Problem, True, {"hidden": 128, "inner": 640}, marks=EXHAUSTIVE),
+        pytest.param(FourBitProblem, False, {"inner": 768, "format": "nvfp4"}, marks=EXHAUSTIVE),
+        pytest.param(
+            FourBitProblem, False, {"inner": 640, "format": "int4 by rows"}, marks=EXHAUSTIVE
+        ),
+    ],
+    ids=["dense", "int4", "fp8", "equal pieces", "scales for whole rows"],
+)
+def test_sums_in_pieces_have_the_bias_once(plan_as, device, kind, overlaps, options):
+    """Most have a short last piece. The backward pass knows nothing of either change."""
+    problem = kind.random(device, 19, 2, 5, biased=True, **options)
+    plan_as(overlaps, piece=256)
+    out, configs = sanitized(problem)
+    assert configs[1].piece == 256
+    assert torch.equal(problem.check(problem.solve(["route_weights"]))["out"], out)
+
+
+def test_a_route_is_rounded_once_however_its_sum_was_split(plan_as, device):
+    """Its pieces are 256 and 1, whose sum bf16 rounds to 256. A route weight of 3 shows that."""
+    plan_as(overlaps=False, piece=256)
+    problem = Problem(torch.zeros(40, 1, dtype=torch.int32, device=device), 8, 8, 264)
+    x, scales, gate_up, down = (array.zero_() for array in problem.arrays.values())
+    x[:, 0], scales[:], down[..., :257] = 1, 3, 1
+    gate_up[:, :264, 0], gate_up[:, 264:, 0] = 32, 1 / 32
+    assert (problem.call(problem.ids, problem.arrays) == 3 * 256).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["bf16", "fp8", "mxfp4", "int4"])
+@pytest.mark.parametrize("sizes", [(8, 2, 2880, 4096), (128, 8, 2048, 768)], ids=str)
+def test_replays_with_new_inputs_never_read_the_last_ones_rows(plan_as, format, sizes):
+    def randn(*shape):
+        return torch.randn(shape, device="cuda", dtype=torch.bfloat16) / shape[-1] ** 0.5
+
+    def run():
+        return {"out": expert_layer(x, *stacks, MoeRouting(ids, experts), scales)}
+
+    (experts, top_k, hidden, inner), tokens = sizes, 24
+    rounded = (FOUR_BIT | {"fp8": Fp8Weights.quantize}).get(format, torch.clone)
+    stacks = rounded(randn(experts, 2 * inner, hidden)), rounded(randn(experts, hidden, inner))
+    x, scales = randn(tokens, hidden), randn(tokens, top_k)
+    ids, graphs = torch.zeros(tokens, top_k, device="cuda", dtype=torch.int32), []
+    for overlaps in (False, True):
+        plan_as(overlaps, piece=1024 * (inner > 1024))
+        run()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            graphs.append((graph, run()))
+    for turn in range(300):
+        x.normal_(), ids.random_(-(turn % 2), 1 + turn % experts)
+        for graph, _ in graphs:
+            graph.replay()
+        assert_same_bits(*(outs for _, outs in graphs))
