@@ -63,9 +63,7 @@ class FourBit(Format):
         """Four tiles of words, each of which holds two 16-bit floats, not yet scaled."""
         raise NotImplementedError
 
-    def scaled_pairs(
-        self, pairs: ct.Tile, scales: ct.Tile, spread: Any, dtype: ct.DType
-    ) -> ct.Tile:
+    def scaled_pairs(self, at: GemmTile, pairs: ct.Tile, scales: ct.Tile, spread: Any) -> ct.Tile:
         """The weights of those planes. `spread` gives each its element of a tile like `scales`."""
         raise NotImplementedError
 
@@ -264,7 +262,7 @@ class FourBit(Format):
             if scales is None
             else ct.extract(scales, (0, k % (scales.shape[1] // GROUPS)), (BN, GROUPS))
         )
-        return self.scaled_pairs(pairs, own, spread, at.x_dtype)
+        return self.scaled_pairs(at, pairs, own, spread)
 
     def load_runs(self, at: VectorRows, run: ct.Tile) -> Runs:
         GROUPS = 0 if self.scales_whole_rows else max(1, self.run // self.group)

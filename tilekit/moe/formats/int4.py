@@ -19,6 +19,22 @@ _OFFSET = 8
 _SCALE_DTYPES = (*checks.HALF_FLOATS, "float32", "float64")
 
 
+@dataclass(frozen=True)
+class _Nibble:
+    """With `bits` it makes a pair of floats. Times `factor`, less `offset`, those are its value."""
+
+    bits: int
+    factor: float
+    offset: float
+
+
+def _nibbles(dtype: ct.DType) -> tuple[_Nibble, _Nibble]:
+    """A byte's lower and upper one. bfloat16 has too few bits for the upper, but as a subnormal."""
+    if dtype == ct.bfloat16:
+        return _Nibble(0x42004200, 1.0, 32 + _OFFSET / 4), _Nibble(0, 2.0**127, _OFFSET / 4)
+    return _Nibble(0x64006400, 1.0, 1024.0 + _OFFSET), _Nibble(0x64006400, 1 / 16, 64.0 + _OFFSET)
+
+
 @dataclass(frozen=True, eq=False)
 class Int4Weights(FourBitWeights):
     """Stands wherever a stack of weights does.
@@ -71,16 +87,19 @@ class Int4(FourBit):
 
     def planes_of(self, at: GemmTile, words: ct.Tile) -> tuple[ct.Tile, ...]:
         """Both nibbles of a byte stay where they are, so a word needs only one shift."""
+        nibbles = ct.static_eval(_nibbles(at.x_dtype))
         return tuple(
-            _pair_of_values(at, low_bytes, shift)
+            low_bytes & in_register(0x000F000F << 4 * i, at) | nibbles[i].bits
             for low_bytes in ct.static_iter((words, words >> 8))
-            for shift in ct.static_iter((0, 4))
+            for i in ct.static_iter(range(2))
         )
 
-    def scaled_pairs(
-        self, pairs: ct.Tile, scales: ct.Tile, spread: Any, dtype: ct.DType
-    ) -> ct.Tile:
-        values = viewed(pairs, dtype)
+    def scaled_pairs(self, at: GemmTile, pairs: ct.Tile, scales: ct.Tile, spread: Any) -> ct.Tile:
+        # With this done to each plane by itself, tileiras would pipeline no tile.
+        dtype = at.x_dtype
+        lower, upper = ct.static_eval(_nibbles(dtype))
+        factors = _by_plane(at, lower.factor, upper.factor)
+        values = viewed(pairs, dtype) * factors - _by_plane(at, lower.offset, upper.offset)
         if scales is None:
             return values
         if scales.dtype == dtype:
@@ -117,25 +136,15 @@ class Int4(FourBit):
 
 
 def _shrinkage(dtype: ct.DType) -> int:
-    """`_pair_of_values` are so many times too small. No bfloat16 lifts a subnormal further."""
+    """Unscaled values are so many times too small. No bfloat16 lifts a subnormal further."""
     return 4 if dtype == ct.bfloat16 else 1
 
 
-def _pair_of_values(at: GemmTile, words: ct.Tile, shift: int) -> ct.Tile:
-    """The nibbles at `shift` become the last bits of a power of two, which is then taken off.
-
-    A bfloat16 has too few bits for a byte's upper nibble, so that one becomes a subnormal.
-    """
-    mask, shrinkage = 0x000F000F << shift, _shrinkage(at.x_dtype)
-    if at.x_dtype == ct.float16:
-        bits, factor = words & in_register(mask, at) | 0x64006400, 2.0**-shift
-        offset = 1024 * factor
-    elif shift == 0:
-        bits, factor, offset = words & in_register(mask, at) | 0x42004200, 1.0, 32
-    else:
-        bits, factor, offset = words & mask, 2.0**127, 0
-    values = viewed(bits, at.x_dtype) * factor - (offset + _OFFSET / shrinkage)
-    return viewed(values, ct.uint32)
+def _by_plane(at: GemmTile, lower: float, upper: float) -> ct.Tile:
+    """A step's row, with one value for the planes of lower nibbles and one for the others."""
+    RUN, DEPTH = at.config.period // 4, at.tiles.depth
+    both = ct.where(ct.arange(2, dtype=ct.int32) == 0, lower, upper).astype(at.x_dtype)
+    return ct.broadcast_to(both[None, :, None], (DEPTH // (2 * RUN), 2, RUN)).reshape((1, DEPTH))
 
 
 def _value_of(words: ct.Tile, shift: int, mask: Any) -> ct.Tile:

@@ -13,7 +13,7 @@ from .base import Stack
 from .e2m1 import UNBIAS, E2m1
 from .four_bit import viewed
 from .four_bit_rounding import FourBitWeights
-from .loading import from_e8m0
+from .loading import GemmTile, from_e8m0
 
 GROUP = 32
 
@@ -60,15 +60,13 @@ class Mxfp4(E2m1):
         groups = *shape[:2], shape[2] // GROUP
         return [Spec((*groups, GROUP // 2), "uint8"), Spec(groups, "uint8")]
 
-    def scaled_pairs(
-        self, pairs: ct.Tile, scales: ct.Tile, spread: Any, dtype: ct.DType
-    ) -> ct.Tile:
+    def scaled_pairs(self, at: GemmTile, pairs: ct.Tile, scales: ct.Tile, spread: Any) -> ct.Tile:
         # One multiplication cannot do for both: a scale may be anywhere in bfloat16's range.
         values = viewed(pairs, ct.bfloat16) * ct.bfloat16(UNBIAS)
         # Byte 0 is a subnormal. 255 comes out infinite, and then NaN.
         bits = ct.maximum(scales.astype(ct.uint32) << 7, 0x40)
         own = ct.bitcast(bits.astype(ct.uint16), ct.bfloat16)
-        return (values * spread(own * 0 + own)).astype(dtype)
+        return (values * spread(own * 0 + own)).astype(at.x_dtype)
 
     def scales_of(self, stored: ct.Tile) -> ct.Tile:
         return from_e8m0(stored)

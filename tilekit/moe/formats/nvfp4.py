@@ -76,12 +76,10 @@ class Nvfp4(E2m1):
         own = Spec((*rows, k // 2), "uint8"), Spec((*rows, k // GROUP), _E4M3)
         return [*own, Spec(shape[:1], "float32")]
 
-    def scaled_pairs(
-        self, pairs: ct.Tile, scales: ct.Tile, spread: Any, dtype: ct.DType
-    ) -> ct.Tile:
+    def scaled_pairs(self, at: GemmTile, pairs: ct.Tile, scales: ct.Tile, spread: Any) -> ct.Tile:
         """The product has six bits, so it is exact in either dtype."""
         own = self.scales_of(scales, UNBIAS / _HEADROOM).astype(ct.bfloat16)
-        return (viewed(pairs, ct.bfloat16) * spread(own)).astype(dtype)
+        return (viewed(pairs, ct.bfloat16) * spread(own)).astype(at.x_dtype)
 
     def scaled(self, at: GemmTile, row: Any, exists: Any, acc: ct.Tile) -> ct.Tile:
         if self.is_reversed:
