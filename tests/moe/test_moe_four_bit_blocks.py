@@ -1,5 +1,7 @@
 """How the 4-bit GEMM goes through a block: its height, its order of columns and its scales."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from moe_problems import FOUR_BIT, FourBitProblem, dequantised, error
@@ -8,6 +10,7 @@ import tilekit
 from tilekit.moe import Int4Weights, Mxfp4Weights, grouped_matmul
 from tilekit.moe.plans import layer
 from tilekit.moe.plans.call import Operands
+from tilekit.moe.tiles import stored
 from tilekit.ops.plan import Machine
 
 EXHAUSTIVE = pytest.mark.exhaustive
@@ -89,6 +92,10 @@ def test_blocks_that_are_just_half_full_and_just_more(device, format, rows, opti
     operands = Operands(given["input"], gate_up, None, given["route_weights"], down)
     request = layer.check_with_routing(problem.ids, 5, operands, problem.activation)
     first, _ = request.operation.plan(len(ids), Machine.of("sm_90")).gemms
+    if rows == 32:  # which only a stored choice shrinks
+        stored.keep(first.problem.key, replace(first.tiles, shrinks=True), "a GPU", "sm_90")
+    machine = Machine.of("sm_90", None, "a GPU", stored.known())
+    first, _ = request.operation.plan(len(ids), machine).gemms
     assert first.tiles.shrinks and first.config.rows == rows
     with tilekit.sanitize() if device == "cpu" else torch.no_grad():
         out = problem.call(problem.ids, given)

@@ -1,13 +1,17 @@
 """A layer's GEMMs where they overlap, and where the second one splits its sums into pieces."""
 
+from itertools import groupby
+
 import pytest
 import torch
 from moe_problems import FOUR_BIT, GPT_OSS, FourBitProblem, Fp8Problem, Problem, assert_same_bits
 
 import tilekit
-from tilekit.moe import Fp8Weights, MoeRouting, expert_layer
-from tilekit.moe.common.configs import AFTER_HALVES, ONE_HALF, Tiles
-from tilekit.moe.plans import layer
+from tilekit import ArraySpec
+from tilekit.moe import Activation, Fp8Weights, MoeRouting, expert_layer
+from tilekit.moe.common.configs import AFTER_HALVES, EVERY_BLOCK, ONE_HALF, Tiles
+from tilekit.moe.formats import FORMATS
+from tilekit.moe.plans import layer, overlap
 from tilekit.moe.plans.call import LAYER, NAMES, Operands
 from tilekit.moe.tiles import shipped
 from tilekit.ops import operation
@@ -22,8 +26,8 @@ def plan_as(monkeypatch):
     """Gives small layers the plans of large ones."""
 
     def choose(overlaps, piece=0, tiles=None):
-        monkeypatch.setattr(shipped, "overlaps", lambda *_: overlaps)
-        monkeypatch.setattr(shipped, "piece_of_k", lambda *_: piece)
+        monkeypatch.setattr(overlap, "pays", lambda *_: overlaps)
+        monkeypatch.setattr(overlap, "piece_of_k", lambda *_: piece)
         if tiles:
             monkeypatch.setattr(shipped, "for_gemm", lambda *_: tiles)
         operation._kept_plans.cache_clear()
@@ -106,6 +110,37 @@ def test_a_route_is_rounded_once_however_its_sum_was_split(plan_as, device):
     x[:, 0], scales[:], down[..., :257] = 1, 3, 1
     gate_up[:, :264, 0], gate_up[:, 264:, 0] = 32, 1 / 32
     assert (problem.call(problem.ids, problem.arrays) == 3 * 256).all()
+
+
+def planned(format, experts, top_k, hidden, inner):
+    """The layer's operation, which holds for every token count."""
+
+    def stack(n, k):
+        specs = FORMATS[format].stored_as((experts, n, k), "bfloat16", 32)
+        return FORMATS[format].public_class(*(spec.array() for spec in specs))
+
+    x, scales = ArraySpec((1, hidden), "bfloat16"), ArraySpec((1, top_k), "float32")
+    operands = Operands(x, stack(2 * inner, hidden), None, scales, stack(hidden, inner))
+    ids = ArraySpec((1, top_k), "int32")
+    return layer.check_with_routing(ids, experts, operands, Activation()).operation
+
+
+def test_a_warm_up_finds_the_counts_in_between_that_overlap():
+    """With fewer tokens and with more, these GEMMs have the same tiles and run apart."""
+    own, counts = planned("int4", 256, 8, 512, 256), range(5, 65)
+    plans = [own.plan(tokens, Machine.of(None)) for tokens in counts]
+    shares = groupby(plan.gemms[0].config.share for plan in plans)
+    assert [share for share, _ in shares] == [EVERY_BLOCK, ONE_HALF, EVERY_BLOCK]
+    due = {launch.specialization for plan in plans for launch in plan.without_storage()}
+    assert set(own.specializations(None, counts)) == due
+
+
+def test_widened_weights_never_overlap():
+    """All else says that they should: the GEMMs are short, and the second has few tiles."""
+    own = planned("mxfp4", 4, 2, 512, 1024)
+    plans = [own.plan(tokens, Machine.of(None)) for tokens in (1400, 1401)]
+    assert [plan.gemms[0].config.share for plan in plans] == [ONE_HALF, EVERY_BLOCK]
+    assert [bool(plan.overlays) for plan in plans] == [False, True]
 
 
 @pytest.mark.gpu

@@ -99,10 +99,11 @@ def assert_pipelined(reports):
 
 
 def test_hoppers_tiles():
-    others = layer(2, inner=8192), layer(TOKENS[64], 8192, 8192)
+    others = layer(2, inner=8192), layer(TOKENS[16], inner=1152), layer(TOKENS[64], 8192, 8192)
     reports = inspected("sm_90", [*forward(), *map(passes.check_forward, others)])
-    conditions = "dense", "dense, gathered", "dense, few blocks", "dense, few blocks, gathered"
-    assert tiles_of(reports) == {own for when in conditions for own in hopper.GEMM[when].values()}
+    kinds = "", ", gathered", ", few blocks", ", few blocks, gathered", ", after halves"
+    tables = [hopper.GEMM[f"dense{kind}"] for kind in kinds]
+    assert tiles_of(reports) == {own for table in tables for own in table.values()}
     assert_pipelined(reports)
 
 
@@ -131,10 +132,11 @@ def test_hoppers_tiles_for_transposed_weights(interleaved):
 @pytest.mark.parametrize("per", ["block", "channel"])
 @pytest.mark.exhaustive
 def test_hoppers_fp8_tiles(per):
-    short = passes.check_forward(layer(TOKENS[16], inner=1024, per=per))
-    reports = inspected("sm_90", forward(per=per)) + inspected("sm_90", [short], slice(-2, -1))
+    short = [passes.check_forward(layer(TOKENS[16], inner=k, per=per)) for k in (1024, 1152)]
+    reports = inspected("sm_90", forward(per=per)) + inspected("sm_90", short, slice(-2, -1))
     exceptions = {} if per == "block" else hopper.GEMM["fp8 input, not scaled along k"]
-    kinds = "", ", gathered", ", short k", *[", gated, scaled along k"] * (per == "block")
+    gated = [", gated, scaled along k"] * (per == "block")
+    kinds = "", ", gathered", ", short k", ", after halves", *gated
     tables = [hopper.GEMM[f"fp8 input{kind}"] | exceptions for kind in kinds]
     due = {own for table in tables for own in table.values()}
     assert entries_used(reports, due) == due
@@ -160,9 +162,9 @@ def test_hoppers_4_bit_tiles():
         for own in [
             (TOKENS[16], 7168, 4096, "int4"),
             (TOKENS[16], 7168, 256, "mxfp4"),
-            (TOKENS[32], 4096, 2048, "int4"),
+            (TOKENS[16], 2048, 2048, "nvfp4"),
             (TOKENS[32], 5120, 2048, "int4"),
-            (TOKENS[32], 2048, 512, "nvfp4"),
+            (TOKENS[64], 5120, 2880, "int4"),
             (TOKENS[64], 2048, 2048, "mxfp4"),
             (TOKENS[64], 2048, 512, "nvfp4"),
             (TOKENS[128], 2880, 2880, "nvfp4"),

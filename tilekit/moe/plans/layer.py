@@ -12,6 +12,7 @@ from ...ops.running import Request
 from ..activation import SWIGLU, Activation, is_finite
 from ..common import checks, planes
 from ..common.configs import ALIGNED, SORTED, VectorConfig, count_pieces
+from ..common.sorting import Sorting
 from ..formats import Stack
 from ..kernels import vectors
 from ..tiles import shipped
@@ -95,6 +96,10 @@ class Layer(RoutedOperation):
     def stacks(self) -> tuple[Stack, Stack]:
         return self.gate_up_weights, self.down_weights
 
+    def tier(self, tokens: int) -> tuple[int, ...]:
+        sorting = Sorting.of(tokens * self.top_k, self.experts)
+        return *super().tier(tokens), *overlap.tier(sorting, *self.stacks)
+
     def _preactivations(self, plan: RoutedPlan) -> Named:
         """In route order, which has no padding to keep."""
         shape = plan.sorting.routes, self.gate_up_weights.shape[1]
@@ -160,14 +165,13 @@ class Layer(RoutedOperation):
         return scales, plan.array("out", self.out, tokens, self.down_weights.shape[1])
 
     def _as_matrices(self, plan: RoutedPlan, tokens: int) -> None:
-        inner, hidden = self.down_weights.shape[2], self.gate_up_weights.shape[2]
+        (_, width, inner), hidden = self.down_weights.shape, self.gate_up_weights.shape[2]
         (gate_up, down), sorting = self.stacks, plan.sorting
-        architecture, width = plan.machine.architecture, down.shape[1]
         # Scattering small blocks saves writing their padding. Large ones store faster whole.
         stays_sorted = sorting.rows > down.format.most_scattered_rows
         in_planes = gemm.takes_planes(plan, down)
         columns = planes.padded(inner) if in_planes else inner
-        piece = 0 if stays_sorted else shipped.piece_of_k(architecture, sorting, down)
+        piece = 0 if stays_sorted else overlap.piece_of_k(plan, gate_up, down)
         pieces = count_pieces(columns, piece)
         height = sorting.slots if stays_sorted else sorting.routes * pieces
         activated = plan.workspace("activated", self.input.dtype, sorting.slots, columns)
@@ -185,7 +189,7 @@ class Layer(RoutedOperation):
         )
         bias = plan.optional("down_bias", self.down_bias)
         second = gemm.Product(activated, down, rows, SORTED, stays_sorted, bias, piece=piece)
-        if shipped.overlaps(architecture, sorting, gate_up, down):
+        if overlap.pays(plan, gate_up, down):
             overlap.launch(plan, first, second)
         else:
             gemm.grouped(plan, first)

@@ -46,5 +46,5 @@ class RoutedOperation(Operation):
     def choices(self, among: Choices | None = None) -> Choices:
         return stored.known() if among is None else stored.among(among)
 
-    def tier(self, tokens: int) -> tuple[int, int]:
+    def tier(self, tokens: int) -> tuple[int, ...]:
         return tier(tokens * self.top_k, self.experts)

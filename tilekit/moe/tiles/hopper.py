@@ -27,6 +27,7 @@ GEMM: Table = {
         128: _LARGE(128, 128, latency=10, serial=True),
     },
     "fp8 input, gathered": dict.fromkeys((16, 32), _SMALL(64, 128, 4, latency=6)),
+    "fp8 input, after halves": {16: _SMALL(128, 128, 4, latency=6)},
     "fp8 input, short k": {16: _SMALL(64, 128, 4, persistent=True)},
     "fp8 input": {
         16: _SMALL(64, 128, 4, latency=10, bounded=True),
@@ -36,14 +37,16 @@ GEMM: Table = {
     },
     # Preloaded scales take shared memory, and where a block lacks that, tileiras drops `occupancy`.
     "4-bit weights, few blocks": {16: _SMALL(64, 256, 2, unroll=2)},
-    "4-bit weights, gathered, few scales": dict.fromkeys((32, 64), _GATHERED_WORDS(shrinks=True)),
+    "4-bit weights, gathered, one wave, not short k": {16: _SMALL(64, 256, 3, unroll=2)},
+    "4-bit weights, gathered, few scales": {64: _GATHERED_WORDS(shrinks=True)},
     "4-bit weights, gathered": {
-        16: _SMALL(128, 128, 3, unroll=2),
-        **dict.fromkeys((32, 64), _GATHERED_WORDS()),
+        **dict.fromkeys((16, 32), _SMALL(128, 128, 3, unroll=2)),
+        64: _GATHERED_WORDS(),
         128: _UNPACKING_128(occupancy=2, warps=4, latency=10),
     },
+    "4-bit weights, in pieces": {64: _GATHERED_WORDS(shrinks=True)},
     "4-bit weights, short k": {
-        16: _LOOPING(128, 128, 3, unroll=2),
+        **dict.fromkeys((16, 32), _LOOPING(128, 128, 3, unroll=2)),
         128: _UNPACKING_128(persistent=True, separate=True),
     },
     # tileiras pipelines these heights only for the other formats.
@@ -80,6 +83,7 @@ GEMM: Table = {
         128: _LARGE(256, 64, latency=6),
         160: _LARGE(256, 64, swap=True),
     },
+    "dense, after halves": {16: _SMALL(128, 64, 4)},
     "dense": {
         16: _LOOPING(64, 128, 3),
         32: _SMALL(128, 64, 4),

@@ -24,9 +24,10 @@ Table = dict[str, dict[int, Tiles]]
 
 A condition lists traits that the Problem has, or after "not", lacks. Besides its own, it may name
 "dense", for a format with no traits; "ragged", for rows that are not aligned; "contiguous", for
-rows that came sorted; and "short k".
+rows that came sorted; "short k"; "one wave", for tiles that all run at once; and "after halves" and
+"in pieces", for a layer's second GEMM as `plans/overlap.py` may launch it.
 """
-_SHORT_K, _LONG_K = 1024, 2048
+SHORT_K, LONG_K = 1024, 2048
 _SHORT_MATRIX = 2048
 """Quantised experts up to this height stay in L2 anyway, so a block's tiles share its rows."""
 
@@ -66,9 +67,10 @@ class Problem(NamedTuple):
             "ragged": is_ragged,
             "dense": not format.traits,
             "contiguous": config.routes_per_row == CONTIGUOUS,
-            "short k": config.k <= _SHORT_K,
+            "short k": config.k <= SHORT_K,
             "in pieces": config.piece,
-            **{share: config.share == share for share in (ONE_HALF, AFTER_HALVES)},
+            "after halves": config.share == AFTER_HALVES,
+            "one wave": blocks * height <= 384 * HOPPER_MULTIPROCESSORS,
         }
         own, others = (tuple(filter(flags.get, flags)) for flags in (traits, implied))
         share = EVERY_BLOCK if config.share in (ONE_HALF, AFTER_HALVES) else config.share
@@ -104,5 +106,5 @@ class Problem(NamedTuple):
 def _has_few_blocks(config: GemmConfig, format: Format, columns: int) -> bool:
     if config.rows == 16:
         each = 128 if format.bits == 4 else 64
-        return config.k >= _LONG_K and columns <= each * HOPPER_MULTIPROCESSORS
+        return config.k >= LONG_K and columns <= each * HOPPER_MULTIPROCESSORS
     return config.rows == 64 and columns <= 512 * HOPPER_MULTIPROCESSORS

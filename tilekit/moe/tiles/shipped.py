@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from ...arrays import ALIGNMENT
 from ..common.configs import ALIGNED, Tiles, power_of_two
-from ..common.sorting import Sorting
 from ..formats import Format, Stack
 from . import hopper, untuned
 from .problem import Problem
@@ -20,26 +19,6 @@ def for_gemm(architecture: str, problem: Problem) -> Tiles | None:
     own = _BY_ARCHITECTURE.get(architecture, untuned).GEMM
     odd = (problem.meets(condition) for condition in untuned.ODD_LAYOUTS)
     return problem.look_up(untuned.ODD_LAYOUTS if any(odd) else own)
-
-
-def overlaps(architecture: str, sorting: Sorting, gate_up: Stack, down: Stack) -> bool:
-    """Whether a layer's second GEMM starts while the first ends."""
-    return (
-        architecture == "sm_90"
-        and sorting.rows <= 64
-        and sorting.blocks > 1
-        and sorting.blocks * gate_up.shape[1] > 40000
-    )
-
-
-def piece_of_k(architecture: str, sorting: Sorting, down: Stack) -> int:
-    """That of a layer's second GEMM."""
-    _, n, k = down.shape
-    return (
-        max(1024, power_of_two(-(-k // 4)))
-        if architecture == "sm_90" and k > 2048 and sorting.blocks * n < 140000
-        else 0
-    )
 
 
 def for_weight_gradient(architecture: str, rows: int, m: int, n: int) -> tuple[int, Tiles]:
