@@ -20,6 +20,7 @@ TOKENS = 1800
 def in_windows(monkeypatch):
     """Five experts of 64 x 96 go in windows of two, and of 96 x 32 in windows of three."""
     monkeypatch.setattr(widening, "MOST_WEIGHTS", 2 * 64 * 96)
+    monkeypatch.setattr(widening, "_FEW_EXPERTS", 1)
 
 
 @pytest.mark.usefixtures("in_windows")
@@ -50,6 +51,16 @@ def test_each_window_takes_its_own_blocks_and_biases(recorder, device, format, o
     assert recorder.general_launches == before
 
 
+def test_a_layer_may_widen_only_its_smaller_stack(recorder, monkeypatch, device):
+    recorder.interprets = True
+    monkeypatch.setattr(widening, "MOST_WEIGHTS", 8 * 160 * 32)
+    problem = FourBitProblem.random(device, 720, 2, 2, hidden=160, inner=32)
+    recorder.take()
+    out = problem.call(problem.ids, problem.arrays)
+    assert [launch.key.kernel for launch in recorder.take()].count("unpack_tiles") == 1
+    problem.check({"out": out})
+
+
 @pytest.mark.usefixtures("in_windows")
 def test_sorted_rows_with_windows_that_are_empty(device):
     stack = FOUR_BIT["int4"](torch.randn(5, 64, 96).to(device, torch.bfloat16))
@@ -74,14 +85,20 @@ def test_a_warm_up_covers_every_way_of_multiplying():
 
 
 @pytest.mark.parametrize(
-    ("experts", "hidden", "inner", "widened"),
-    [(8, 4096, 14336, 2), (256, 7168, 2048, 2), (2, 8192, 16384, 1), (1023, 1024, 256, 2)],
+    ("experts", "hidden", "inner", "routes_each", "widened"),
+    [
+        (8, 4096, 14336, 1408, 2),
+        (256, 7168, 2048, 704, 2),
+        (16, 5120, 4096, 1400, 1),  # large experts are not widened yet
+        (2, 8192, 16384, 1408, 1),  # nor ever one that is too large
+        (1023, 1024, 256, 704, 2),
+    ],
 )
-def test_the_workspace_stays_under_512_mib(experts, hidden, inner, widened):
+def test_the_workspace_stays_under_512_mib(experts, hidden, inner, routes_each, widened):
     def stack(n, k):
         return Mxfp4Weights(*(ArraySpec((experts, n, k // per), "uint8") for per in (2, 32)))
 
-    tokens = 100 * experts
+    tokens = routes_each * experts // 8
     x, scales = ArraySpec((tokens, hidden), "bfloat16"), ArraySpec((tokens, 8), "float32")
     operands = Operands(x, stack(2 * inner, hidden), None, scales, stack(hidden, inner))
     request = layer.check_with_routing(ArraySpec((tokens, 8), "int32"), experts, operands, SWIGLU)

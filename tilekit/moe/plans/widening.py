@@ -10,12 +10,14 @@ from .routed import RoutedPlan
 
 MOST_WEIGHTS = (256 << 20) - 1
 """All that a call widens shares one workspace, which stays under 512 MiB."""
+_FEW_EXPERTS = 8
+"""Where a window has room for fewer, a forward pass gains only from twice the rows."""
 
 
 def pays(plan: RoutedPlan, stack: Stack) -> bool:
-    rows = stack.format.least_widened_rows
-    fits = math.prod(stack.shape[1:]) <= MOST_WEIGHTS
-    return rows is not None and fits and plan.sorting.routes > rows * plan.experts
+    rows, room = stack.format.least_widened_rows, MOST_WEIGHTS // math.prod(stack.shape[1:])
+    factor = 2 if room < _FEW_EXPERTS and not stack.is_reversed else 1
+    return rows is not None and room > 0 and plan.sorting.routes > factor * rows * plan.experts
 
 
 def windows(plan: RoutedPlan, stack: Stack, dtype: str) -> Iterator[tuple[Stack, Named | None]]:
