@@ -24,7 +24,7 @@ from .routed import RoutedOperation, RoutedPlan
 _MOST_VECTOR_ROUTES = 32
 _CACHED_WEIGHTS = 64 << 20
 """With no more to multiply, launches cost more than reading some of them twice."""
-_MOST_NARROW_WEIGHTS = 512 << 20, 112 << 20
+_MOST_NARROW_WEIGHTS = 512 << 20, 96 << 20
 """For one or two tokens, and for more. Without tensor cores, these are bound by instructions."""
 
 
