@@ -127,12 +127,19 @@ def planned(format, experts, top_k, hidden, inner):
 
 def test_a_warm_up_finds_the_counts_in_between_that_overlap():
     """With fewer tokens and with more, these GEMMs have the same tiles and run apart."""
-    own, counts = planned("int4", 256, 8, 512, 256), range(5, 65)
+    own, counts = planned("int4", 256, 8, 1024, 256), range(5, 65)
     plans = [own.plan(tokens, Machine.of(None)) for tokens in counts]
     shares = groupby(plan.gemms[0].config.share for plan in plans)
     assert [share for share, _ in shares] == [EVERY_BLOCK, ONE_HALF, EVERY_BLOCK]
     due = {launch.specialization for plan in plans for launch in plan.without_storage()}
     assert set(own.specializations(None, counts)) == due
+
+
+@pytest.mark.parametrize(("inner", "share"), [(1280, ONE_HALF), (1408, EVERY_BLOCK)])
+def test_no_long_copy_of_scales_comes_between_the_halves(inner, share):
+    plan = planned("int4", 64, 6, 2048, inner).plan(4, Machine.of(None))
+    assert plan.gemms[0].config.share == share
+    assert any(name.startswith("padded") for name in plan.workspaces) == (share == EVERY_BLOCK)
 
 
 def test_widened_weights_never_overlap():

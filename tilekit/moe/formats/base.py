@@ -126,6 +126,10 @@ class Format:
         that `shape`. Only the second kind's alignment is known to the compiler."""
         return scales, None
 
+    def copies_scales(self, stack: Stack) -> bool:
+        """Whether `prepare_scales` launches a kernel."""
+        return False
+
     def check_activation(self, name: str, activation: Activation) -> None:
         """Of a layer's first projection."""
 

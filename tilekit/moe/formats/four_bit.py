@@ -144,6 +144,13 @@ class FourBit(Format):
     def _preloads_scales(self) -> bool:
         return not (self.is_reversed or self.scales_whole_rows)
 
+    def copies_scales(self, stack: Stack) -> bool:
+        return self._preloads_scales and not self._has_aligned_rows(stack.scales[0])
+
+    def _has_aligned_rows(self, scales: Spec) -> bool:
+        row_bytes = self.k // self.group * dtypes.ITEMSIZES[scales.dtype]
+        return scales.alignment == ALIGNMENT and not row_bytes % ALIGNMENT
+
     def prepare_scales(
         self, plan: Plan, sorting: Sorting, scales: tuple[Named, ...], *shape: int
     ) -> tuple[tuple[Named | None, ...], Named | None]:
@@ -151,9 +158,9 @@ class FourBit(Format):
         if not self._preloads_scales:
             return scales, None
         (experts, *rows, _), spec, groups = shape, plan.arrays[scales[0]], self.k // self.group
-        padded = groups + -groups % (ALIGNMENT // dtypes.ITEMSIZES[spec.dtype])
         own = plan.array(scales[0], spec, experts, *rows, groups)
-        if padded != groups or spec.alignment != ALIGNMENT:
+        if not self._has_aligned_rows(spec):
+            padded = groups + -groups % (ALIGNMENT // dtypes.ITEMSIZES[spec.dtype])
             shape = min(sorting.blocks, experts), *rows, padded
             given, own = own, plan.workspace(f"padded {own}", spec.dtype, *shape)
             launch_padding(plan, sorting.blocks, given, own)

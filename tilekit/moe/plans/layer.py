@@ -98,7 +98,7 @@ class Layer(RoutedOperation):
 
     def tier(self, tokens: int) -> tuple[int, ...]:
         sorting = Sorting.of(tokens * self.top_k, self.experts)
-        return *super().tier(tokens), *overlap.tier(sorting, *self.stacks)
+        return *super().tier(tokens), *overlap.Tier.of(sorting, *self.stacks)
 
     def _preactivations(self, plan: RoutedPlan) -> Named:
         """In route order, which has no padding to keep."""

@@ -3,6 +3,8 @@
 The rules were measured on Hopper, and no other architecture follows them.
 """
 
+from typing import NamedTuple
+
 from ...ops.plan import HOPPER, HOPPER_MULTIPROCESSORS
 from ..common.configs import AFTER_HALVES, FULL_ROWS, ONE_HALF, SORTED, power_of_two
 from ..common.sorting import Sorting
@@ -11,35 +13,43 @@ from ..tiles.problem import LONG_K, SHORT_K
 from . import gemm, widening
 from .routed import RoutedPlan
 
-_ONE_WAVE, _FEW_WAVES = 256 * HOPPER_MULTIPROCESSORS, 768 * HOPPER_MULTIPROCESSORS
+_ONE_WAVE, _FEW_WAVES, _MANY_WAVES = (each * HOPPER_MULTIPROCESSORS for each in (256, 512, 1280))
 """Of a GEMM's columns, over all its blocks."""
 _MOST_PIECES, _SHORTEST_PIECE = 4, 1024
 
 
-def tier(sorting: Sorting, gate_up: Stack, down: Stack) -> tuple[bool, bool]:
-    """Whether the first GEMM fills the GPU, and whether the second does so many times over."""
-    blocks = sorting.blocks
-    return blocks * gate_up.shape[1] > _ONE_WAVE, blocks * down.shape[1] > _FEW_WAVES
+class Tier(NamedTuple):
+    first_fills_the_gpu: bool
+    second_has_few_tiles: bool
+    second_has_many_tiles: bool
+
+    @classmethod
+    def of(cls, sorting: Sorting, gate_up: Stack, down: Stack) -> "Tier":
+        first, second = (sorting.blocks * stack.shape[1] for stack in (gate_up, down))
+        return cls(first > _ONE_WAVE, second <= _FEW_WAVES, second > _MANY_WAVES)
 
 
 def pays(plan: RoutedPlan, gate_up: Stack, down: Stack) -> bool:
     """Halves slow a long 4-bit GEMM down, and full blocks would lose their tall tiles."""
-    stacks, (fills, is_long) = (gate_up, down), tier(plan.sorting, gate_up, down)
-    is_short_of_rows = plan.sorting.rows < FULL_ROWS
-    if plan.machine.architecture != HOPPER or plan.sorting.blocks < 2 or not fills:
+    sorting, stacks = plan.sorting, (gate_up, down)
+    tier = Tier.of(sorting, *stacks)
+    if plan.machine.architecture != HOPPER or sorting.blocks < 2 or not tier.first_fills_the_gpu:
         return False
     if all(stack.format.bits > 4 for stack in stacks):
-        return is_short_of_rows
-    return not is_long and all(
-        (is_short_of_rows or stack.shape[2] <= SHORT_K) and not widening.pays(plan, stack)
-        for stack in stacks
+        return sorting.rows < FULL_ROWS
+    if sorting.rows < FULL_ROWS:
+        # A long copy of scales between the halves holds the second one up.
+        is_held_up = down.shape[2] > SHORT_K and down.format.copies_scales(down)
+        return not (tier.second_has_many_tiles or is_held_up)
+    return tier.second_has_few_tiles and all(
+        stack.shape[2] <= SHORT_K and not widening.pays(plan, stack) for stack in stacks
     )
 
 
 def piece_of_k(plan: RoutedPlan, gate_up: Stack, down: Stack) -> int:
     """How much of a sum a tile of the second GEMM has, or 0 for all."""
-    (_, is_long), k = tier(plan.sorting, gate_up, down), down.shape[2]
-    if plan.machine.architecture != HOPPER or is_long or k <= LONG_K:
+    tier, k = Tier.of(plan.sorting, gate_up, down), down.shape[2]
+    if plan.machine.architecture != HOPPER or not tier.second_has_few_tiles or k <= LONG_K:
         return 0
     return max(_SHORTEST_PIECE, power_of_two(-(-k // _MOST_PIECES)))
 
