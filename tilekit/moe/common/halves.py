@@ -14,8 +14,6 @@ import cuda.tile as ct
 
 from .chaining import let_next_start, wait_for_previous
 
-HALVES = 0, 1
-
 
 def most_blocks(blocks: int, half: int) -> int:
     return (blocks + 1 - half) // 2
