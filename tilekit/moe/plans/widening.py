@@ -14,8 +14,13 @@ _FEW_EXPERTS = 8
 """Where a window has room for fewer, a forward pass gains only from twice the rows."""
 
 
+def _room(stack: Stack) -> int:
+    """The most experts that a window can hold."""
+    return MOST_WEIGHTS // math.prod(stack.shape[1:])
+
+
 def pays(plan: RoutedPlan, stack: Stack) -> bool:
-    rows, room = stack.format.least_widened_rows, MOST_WEIGHTS // math.prod(stack.shape[1:])
+    rows, room = stack.format.least_widened_rows, _room(stack)
     factor = 2 if room < _FEW_EXPERTS and not stack.is_reversed else 1
     return rows is not None and room > 0 and plan.sorting.routes > factor * rows * plan.experts
 
@@ -30,7 +35,7 @@ def windows(plan: RoutedPlan, stack: Stack, dtype: str) -> Iterator[tuple[Stack,
         return
     stored = stack.reversed() if stack.is_reversed else stack
     experts, *matrix = stored.shape
-    size = -(-experts // -(-experts // (MOST_WEIGHTS // math.prod(matrix))))
+    size = -(-experts // -(-experts // _room(stack)))
     wide = Stack(f"widened {stack.name}", Dense.name, Spec((size, *matrix), dtype))
     out = plan.overlay(f"{wide.name} as written", dtype, *wide.shape)
     plan.overlay(wide.name, dtype, *wide.shape)  # which the GEMM sees in a shape of its own
