@@ -31,7 +31,8 @@ class _Nibble:
 def _nibbles(dtype: ct.DType) -> tuple[_Nibble, _Nibble]:
     """A byte's lower and upper one. bfloat16 has too few bits for the upper, but as a subnormal."""
     if dtype == ct.bfloat16:
-        return _Nibble(0x42004200, 1.0, 32 + _OFFSET / 4), _Nibble(0, 2.0**127, _OFFSET / 4)
+        offset = _OFFSET / _shrinkage(dtype)
+        return _Nibble(0x42004200, 1.0, 32 + offset), _Nibble(0, 2.0**127, offset)
     return _Nibble(0x64006400, 1.0, 1024.0 + _OFFSET), _Nibble(0x64006400, 1 / 16, 64.0 + _OFFSET)
 
 
