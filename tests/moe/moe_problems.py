@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from tilekit import ArraySpec
 from tilekit.moe import (
     Activation,
     Fp8Weights,
@@ -17,6 +18,9 @@ from tilekit.moe import (
     expert_layer,
     routed_grouped_matmul,
 )
+from tilekit.moe.formats import FORMATS
+from tilekit.moe.plans import layer
+from tilekit.moe.plans.call import LAYER, NAMES, Operands
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 GPT_OSS = Activation(interleaved=True, limit=1.5, alpha=1.702, offset=1)
@@ -125,6 +129,12 @@ class Problem:
         if self.mode:
             return routed_grouped_matmul(routing=routing, input_mode=self.mode, **arrays, **options)
         return expert_layer(routing=routing, activation=self.activation, **arrays, **options)
+
+    def plan(self, machine):
+        """That of a layer with its routing."""
+        operands = Operands(*map((self.arrays | getattr(self, "stacks", {})).get, NAMES[LAYER]))
+        request = layer.check_with_routing(self.ids, self.experts, operands, self.activation)
+        return request.operation.plan(request.tokens, machine)
 
     def leaves(self, wanted=None):
         wanted = self.arrays if wanted is None else wanted
@@ -258,3 +268,18 @@ class FourBitProblem(Fp8Problem):
             weights = weights * 2 / (1 + rows[:, None] % 3 + columns // 16 % 5)
             self.stacks[name] = FOUR_BIT[self.format](weights)
             self.arrays[name] = dequantised(self.stacks[name]).to(weights)
+
+
+def four_bit_specs(format, shape, group=32):
+    """A stack with no storage."""
+    specs = FORMATS[format].stored_as(shape, "bfloat16", group)
+    return FORMATS[format].public_class(*(spec.array() for spec in specs))
+
+
+def four_bit_operation(format, experts, top_k, hidden, inner):
+    """That of a layer with no storage, which holds for every token count."""
+    gate_up = four_bit_specs(format, (experts, 2 * inner, hidden))
+    down = four_bit_specs(format, (experts, hidden, inner))
+    x, scales = ArraySpec((1, hidden), "bfloat16"), ArraySpec((1, top_k), "float32")
+    ids, operands = ArraySpec((1, top_k), "int32"), Operands(x, gate_up, None, scales, down)
+    return layer.check_with_routing(ids, experts, operands, Activation()).operation

@@ -5,8 +5,6 @@ import torch
 from moe_problems import ACTIVATIONS, FourBitProblem, Fp8Problem, Problem
 
 import tilekit
-from tilekit.moe.plans import layer
-from tilekit.moe.plans.call import Operands
 from tilekit.ops.plan import Machine
 
 
@@ -25,10 +23,7 @@ from tilekit.ops.plan import Machine
 def test_rows_of_several_steps_are_as_accurate_as_bfloat16(device, kind, top_k, options):
     """Some rows end within a step, and some within a run."""
     problem = kind.random(device, 2, top_k, **options)
-    (gate_up, down), given = problem.stacks.values(), problem.arrays
-    operands = Operands(given["input"], gate_up, None, given["route_weights"], down)
-    request = layer.check_with_routing(problem.ids, problem.experts, operands, problem.activation)
-    assert not request.operation.plan(2, Machine.of("sm_90")).gemms
+    assert not problem.plan(Machine.of("sm_90")).gemms
     with tilekit.sanitize() if device == "cpu" else torch.no_grad():
         out = problem.call(problem.ids, problem.arrays)
     assert out.any() and Problem.check(problem, {"out": out})

@@ -8,8 +8,6 @@ from moe_problems import FOUR_BIT, FourBitProblem, dequantised, error
 
 import tilekit
 from tilekit.moe import Int4Weights, Mxfp4Weights, grouped_matmul
-from tilekit.moe.plans import layer
-from tilekit.moe.plans.call import Operands
 from tilekit.moe.tiles import stored
 from tilekit.ops.plan import Machine
 
@@ -88,17 +86,13 @@ def test_blocks_that_are_just_half_full_and_just_more(device, format, rows, opti
     ids = torch.arange(6).repeat_interleave(counts)
     ids = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))]
     problem = FourBitProblem(ids[:, None].to(device), 5, format=format, biased=True, **options)
-    (gate_up, down), given = problem.stacks.values(), problem.arrays
-    operands = Operands(given["input"], gate_up, None, given["route_weights"], down)
-    request = layer.check_with_routing(problem.ids, 5, operands, problem.activation)
-    first, _ = request.operation.plan(len(ids), Machine.of("sm_90")).gemms
+    first, _ = problem.plan(Machine.of("sm_90")).gemms
     if rows == 32:  # which only a stored choice shrinks
         stored.keep(first.problem.key, replace(first.tiles, shrinks=True), "a GPU", "sm_90")
-    machine = Machine.of("sm_90", None, "a GPU", stored.known())
-    first, _ = request.operation.plan(len(ids), machine).gemms
+    first, _ = problem.plan(Machine.of("sm_90", None, "a GPU", stored.known())).gemms
     assert first.tiles.shrinks and first.config.rows == rows
     with tilekit.sanitize() if device == "cpu" else torch.no_grad():
-        out = problem.call(problem.ids, given)
+        out = problem.call(problem.ids, problem.arrays)
     assert torch.equal(problem.check(problem.solve(["input"]))["out"], out)
 
 

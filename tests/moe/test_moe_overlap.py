@@ -4,15 +4,20 @@ from itertools import groupby
 
 import pytest
 import torch
-from moe_problems import FOUR_BIT, GPT_OSS, FourBitProblem, Fp8Problem, Problem, assert_same_bits
+from moe_problems import (
+    FOUR_BIT,
+    GPT_OSS,
+    FourBitProblem,
+    Fp8Problem,
+    Problem,
+    assert_same_bits,
+    four_bit_operation,
+)
 
 import tilekit
-from tilekit import ArraySpec
-from tilekit.moe import Activation, Fp8Weights, MoeRouting, expert_layer
+from tilekit.moe import Fp8Weights, MoeRouting, expert_layer
 from tilekit.moe.common.configs import AFTER_HALVES, EVERY_BLOCK, ONE_HALF, Tiles
-from tilekit.moe.formats import FORMATS
-from tilekit.moe.plans import layer, overlap
-from tilekit.moe.plans.call import LAYER, NAMES, Operands
+from tilekit.moe.plans import overlap
 from tilekit.moe.tiles import shipped
 from tilekit.ops import operation
 from tilekit.ops.plan import Machine
@@ -39,10 +44,7 @@ def plan_as(monkeypatch):
 
 def sanitized(problem):
     """Its output, and the configurations of its GEMMs."""
-    given = problem.arrays | getattr(problem, "stacks", {})
-    operands = Operands(*map(given.get, NAMES[LAYER]))
-    request = layer.check_with_routing(problem.ids, problem.experts, operands, problem.activation)
-    gemms = request.operation.plan(request.tokens, Machine.of(None)).gemms
+    gemms = problem.plan(Machine.of(None)).gemms
     with tilekit.sanitize() if problem.ids.is_cpu else torch.no_grad():
         return problem.call(problem.ids, problem.arrays), [gemm.config for gemm in gemms]
 
@@ -112,22 +114,9 @@ def test_a_route_is_rounded_once_however_its_sum_was_split(plan_as, device):
     assert (problem.call(problem.ids, problem.arrays) == 3 * 256).all()
 
 
-def planned(format, experts, top_k, hidden, inner):
-    """The layer's operation, which holds for every token count."""
-
-    def stack(n, k):
-        specs = FORMATS[format].stored_as((experts, n, k), "bfloat16", 32)
-        return FORMATS[format].public_class(*(spec.array() for spec in specs))
-
-    x, scales = ArraySpec((1, hidden), "bfloat16"), ArraySpec((1, top_k), "float32")
-    operands = Operands(x, stack(2 * inner, hidden), None, scales, stack(hidden, inner))
-    ids = ArraySpec((1, top_k), "int32")
-    return layer.check_with_routing(ids, experts, operands, Activation()).operation
-
-
 def test_a_warm_up_finds_the_counts_in_between_that_overlap():
     """With fewer tokens and with more, these GEMMs have the same tiles and run apart."""
-    own, counts = planned("int4", 256, 8, 1024, 256), range(5, 65)
+    own, counts = four_bit_operation("int4", 256, 8, 1024, 256), range(5, 65)
     plans = [own.plan(tokens, Machine.of(None)) for tokens in counts]
     shares = groupby(plan.gemms[0].config.share for plan in plans)
     assert [share for share, _ in shares] == [EVERY_BLOCK, ONE_HALF, EVERY_BLOCK]
@@ -137,14 +126,14 @@ def test_a_warm_up_finds_the_counts_in_between_that_overlap():
 
 @pytest.mark.parametrize(("inner", "share"), [(1280, ONE_HALF), (1408, EVERY_BLOCK)])
 def test_no_long_copy_of_scales_comes_between_the_halves(inner, share):
-    plan = planned("int4", 64, 6, 2048, inner).plan(4, Machine.of(None))
+    plan = four_bit_operation("int4", 64, 6, 2048, inner).plan(4, Machine.of(None))
     assert plan.gemms[0].config.share == share
     assert any(name.startswith("padded") for name in plan.workspaces) == (share == EVERY_BLOCK)
 
 
 def test_widened_weights_never_overlap():
     """All else says that they should: the GEMMs are short, and the second has few tiles."""
-    own = planned("mxfp4", 4, 2, 512, 1024)
+    own = four_bit_operation("mxfp4", 4, 2, 512, 1024)
     plans = [own.plan(tokens, Machine.of(None)) for tokens in (1400, 1401)]
     assert [plan.gemms[0].config.share for plan in plans] == [ONE_HALF, EVERY_BLOCK]
     assert [bool(plan.overlays) for plan in plans] == [False, True]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import cycle
 
 import pytest
+from moe_problems import four_bit_specs
 
 import tilekit
 from tilekit import ArraySpec
@@ -12,7 +13,6 @@ from tilekit.core.modes import TARGETS
 from tilekit.inspection import inspect
 from tilekit.moe import Activation, Fp8Weights, MoeRouting, warmup_topk_gating
 from tilekit.moe.common.configs import Tiles
-from tilekit.moe.formats import FORMATS
 from tilekit.moe.formats.fp8_rounding import FP8, scales_shape
 from tilekit.moe.plans import grouped, passes, routing
 from tilekit.moe.plans.call import LAYER, TOKEN_ROWS, Call, Operands
@@ -32,8 +32,7 @@ def layer(tokens, hidden=2048, inner=2048, per=None, transposed=False, biased=Fa
 
     def stack(n, k):
         if per in GROUPS:
-            specs = FORMATS[per].stored_as((8, n, k), "bfloat16", GROUPS[per])
-            return FORMATS[per].public_class(*(spec.array() for spec in specs))
+            return four_bit_specs(per, (8, n, k), GROUPS[per])
         strides = (n * k, 1, n) if transposed else None
         values = ArraySpec((8, n, k), FP8 if per else "bfloat16", strides=strides)
         scales = per and ArraySpec(scales_shape(values.shape, per), "float32")

@@ -2,14 +2,19 @@
 
 import pytest
 import torch
-from moe_problems import FOUR_BIT, GPT_OSS, FourBitProblem, assert_same_bits, dequantised, error
+from moe_problems import (
+    FOUR_BIT,
+    GPT_OSS,
+    FourBitProblem,
+    assert_same_bits,
+    dequantised,
+    error,
+    four_bit_operation,
+)
 
 import tilekit
-from tilekit import ArraySpec
-from tilekit.moe import MoeInputMode, Mxfp4Weights, grouped_matmul, warmup_token_counts
-from tilekit.moe.activation import SWIGLU
-from tilekit.moe.plans import layer, widening
-from tilekit.moe.plans.call import Operands
+from tilekit.moe import MoeInputMode, grouped_matmul, warmup_token_counts
+from tilekit.moe.plans import widening
 from tilekit.ops.plan import Machine
 
 TOKENS = 1800
@@ -95,13 +100,7 @@ def test_a_warm_up_covers_every_way_of_multiplying():
     ],
 )
 def test_the_workspace_stays_under_512_mib(experts, hidden, inner, routes_each, widened):
-    def stack(n, k):
-        return Mxfp4Weights(*(ArraySpec((experts, n, k // per), "uint8") for per in (2, 32)))
-
-    tokens = routes_each * experts // 8
-    x, scales = ArraySpec((tokens, hidden), "bfloat16"), ArraySpec((tokens, 8), "float32")
-    operands = Operands(x, stack(2 * inner, hidden), None, scales, stack(hidden, inner))
-    request = layer.check_with_routing(ArraySpec((tokens, 8), "int32"), experts, operands, SWIGLU)
-    plan = request.operation.plan(tokens, Machine.of(None))
+    own = four_bit_operation("mxfp4", experts, 8, hidden, inner)
+    plan = own.plan(routes_each * experts // 8, Machine.of(None))
     (allocated,) = {name for name in plan.arrays if "widened" in name} - plan.hosts().keys()
     assert plan.arrays[allocated].nbytes < 512 << 20 and len(plan.overlays) == 2 * widened
