@@ -57,8 +57,9 @@ def sanitized(problem):
         (FourBitProblem, 19, {"format": "int4", "inner": 96}),
         pytest.param(Fp8Problem, 90, {"hidden": 128, "inner": 144}, marks=EXHAUSTIVE),
         pytest.param(FourBitProblem, 45, {"dtype": torch.float16}, marks=EXHAUSTIVE),
+        pytest.param(FourBitProblem, 90, {}, marks=EXHAUSTIVE),
     ],
-    ids=["dense", "fp8", "padded scales", "fp8 that stays sorted", "blocks that shrink"],
+    ids=["dense", "fp8", "padded scales", "fp8 that stays sorted", "fp16", "blocks that shrink"],
 )
 def test_overlapping_changes_no_bit(plan_as, device, kind, tokens, options):
     problem = kind.random(device, tokens, 2, 5, biased=True, **options)
