@@ -32,7 +32,8 @@ def _buckets(ids: ct.Array, routes: int, experts: int, size: int) -> tuple[ct.Ti
     route = ct.bid(0) * size + ct.arange(size, dtype=ct.int32)
     wide = ids.get_raw_memory().load_offset(route, mask=route < routes).astype(ct.int64)
     bucket = ct.where((wide >= 0) & (wide < experts), wide.astype(ct.int32), experts)
-    return route, ct.where(route < routes, bucket, -1)
+    # After a reduction, tileiras no longer has each thread load every id that it compares with.
+    return route, ct.max(ct.where(route < routes, bucket, -1)[:, None], axis=1)
 
 
 def _count(pairs: ct.Tile) -> ct.Tile:
@@ -94,7 +95,7 @@ def route_one_chunk(
     ct.scatter(owners, owners.shape[0] - 1, ct.sum(opens_block.astype(ct.int32)))
 
 
-@tile_kernel(do_not_specialize=_VARYING, num_worker_warps=8)
+@tile_kernel(do_not_specialize=_VARYING, num_worker_warps=4)
 def count_routes(
     ids: ct.Array,
     slots: ct.Array,
