@@ -31,26 +31,30 @@ def sum_routes(
 
     Where the GEMM split its sums, a row is the sum of so many consecutive `PIECES`.
     """
-    follow_previous()
     n, token = ct.bid(0), indices(row_group() * TOKENS, TOKENS)
     live = token < out.shape[0]
-    total = ct.zeros((TOKENS, WIDTH), ct.float32)
-    for choice in ct.static_iter(range(TOP_K)):
-        route = token * TOP_K + choice
-        weight = None if route_weights is None else load_floats(route_weights, route, live)
+
+    def source_and_weight(route: ct.Tile) -> tuple[ct.Tile, ct.Tile | None]:
         source = ct.gather(positions, route) if IS_SORTED else route
-        row = load_rows(rows, source * PIECES, live, n, WIDTH, N).astype(ct.float32)
-        if PIECES > 1:
-            for piece in ct.static_iter(range(1, PIECES)):
-                row += load_rows(rows, source * PIECES + piece, live, n, WIDTH, N)
-            row = row.astype(out.dtype).astype(ct.float32)
+        weight = None if route_weights is None else load_floats(route_weights, route, live)
         if weight is not None:
             # An inactive route's zeros must stay zeros, also under a NaN or an infinity.
             is_odd = ct.isnan(weight * 0)
             slot = source if IS_SORTED else ct.gather(positions, route, mask=is_odd)
             expert = ct.gather(owners, slot // BLOCK_ROWS, mask=is_odd)
-            row *= ct.where(expert < experts, weight, 0.0)[:, None]
-        total += row
+            weight = ct.where(expert < experts, weight, 0.0)
+        return source, weight
+
+    terms = tuple(source_and_weight(token * TOP_K + i) for i in ct.static_iter(range(TOP_K)))
+    follow_previous()  # which writes only `rows`
+    total = ct.zeros((TOKENS, WIDTH), ct.float32)
+    for source, weight in ct.static_iter(terms):
+        row = load_rows(rows, source * PIECES, live, n, WIDTH, N).astype(ct.float32)
+        if PIECES > 1:
+            for piece in ct.static_iter(range(1, PIECES)):
+                row += load_rows(rows, source * PIECES + piece, live, n, WIDTH, N)
+            row = row.astype(out.dtype).astype(ct.float32)
+        total += row if weight is None else row * weight[:, None]
     store_rows(out, token, live, n, total, N)
 
 
