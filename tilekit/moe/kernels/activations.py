@@ -18,7 +18,10 @@ def _times_sigmoid(factor: ct.Tile, x: ct.Tile, activation: Activation) -> ct.Ti
     else:
         exponent = x * (x * x * (_CUBIC * -_LOG2_E) + _LINEAR * -_LOG2_E)
     damping = 1 + ct.exp2(exponent, flush_to_zero=True)
-    return ct.truediv(factor, damping, rounding_mode=ct.RoundingMode.APPROX)
+    # The damping is never subnormal, and a division that allows for that takes more instructions.
+    return factor * ct.truediv(
+        1.0, damping, rounding_mode=ct.RoundingMode.APPROX, flush_to_zero=True
+    )
 
 
 def _relu(x: ct.Tile) -> ct.Tile:
