@@ -26,7 +26,7 @@ from .scale_words import WORD_BYTES
 
 WORD = 8
 """The weights in a uint32."""
-_WIDENED_TILE = 32, 256
+_WIDENED_TILE = 16, 256
 _LEAST_WIDENED_ROWS, _LEAST_WIDENED_ROWS_IN_REVERSE = 700, 3
 _FEW_SCALE_BYTES, _MANY_SCALE_BYTES = 256, 512
 """In a row. Preloaded scales take shared memory from a tile's steps, twice if it can shrink."""

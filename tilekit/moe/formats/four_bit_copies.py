@@ -100,4 +100,4 @@ def unpack_tiles(
     across, expert = ct.cdiv(format.k, COLUMNS), ct.bid(1)
     index = ct.bid(0) // across, ct.bid(0) % across
     own = format.dequantized(values, scales, first + expert, index, (ROWS, COLUMNS))
-    ct.store(out, (expert, *index), own.astype(out.dtype)[None, :, :])
+    ct.store(out, (expert, *index), own.astype(out.dtype)[None, :, :], allow_tma=False)
