@@ -56,6 +56,7 @@ def check(rows, weights, ends, upstream, function=grouped_matmul, wanted=(True, 
         (100, [0, 0, 0]),
         (130, [1, 66, 130]),
         (700, [129, 129, 385, 641]),
+        (6200, [100, 6190]),
         (300, [200, 100, -5, 2**31 - 1, 7]),
     ],
 )

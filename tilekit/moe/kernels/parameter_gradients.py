@@ -7,6 +7,7 @@ import cuda.tile as ct
 
 from ...kernel import tile_kernel
 from ..common.addressing import ZERO, Int, indices, load_floats, load_rows
+from ..common.chaining import follow_previous
 from ..common.configs import WeightGradientConfig
 
 RUNS_PER_BLOCK, _RIVALS = 16, 128
@@ -38,6 +39,7 @@ def order_runs(edges: ct.Array, runs: ct.Array) -> None:
 
     Work that starts in this order does not end with one multiprocessor on the longest sum.
     """
+    follow_previous()
 
     def count_of(expert: ct.Tile) -> ct.Tile:
         own = ct.gather(edges, 2 * expert + 1) - ct.gather(edges, 2 * expert)

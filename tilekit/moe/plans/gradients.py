@@ -1,10 +1,10 @@
 """The launches that the backward passes of the matmul and of the layer share."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...core.backend import LARGEST_GRID, LARGEST_GRID_SIDE
-from ...ops.plan import Named, Spec, tall_grid
+from ...ops.plan import HOPPER_MULTIPROCESSORS, Named, Spec, tall_grid
 from ..activation import Activation
 from ..common.configs import FULL_ROWS, SORTED, RouteGradientConfig, WeightGradientConfig
 from ..common.sorting import BLOCK_TABLES
@@ -17,6 +17,8 @@ from .routed import RoutedPlan
 _ROW_SLOTS, _ROW_WIDTH = 4, 256
 _SORT_SLOTS, _SORT_WIDTH = 16, 256
 _BIAS_SLOTS, _BIAS_WIDTH = 64, 64
+_FEW_TILES, _LONG_SUM = 8 * HOPPER_MULTIPROCESSORS, 3072
+"""A persistent grid deals out few long tiles badly, once the experts' loads differ."""
 
 
 @dataclass
@@ -124,19 +126,21 @@ class BackwardPass:
             plan.machine.architecture, plan.sorting.rows if self.is_padded else FULL_ROWS, m, n
         )
         count = experts * -(-m // height) * -(-n // tiles.columns)
+        if count <= _FEW_TILES and plan.sorting.routes > _LONG_SUM * experts:
+            tiles = replace(tiles, persistent=False)
         kernel, tiles, grid = gemm.spread(plan, parameter_gradients.weight_gradient, tiles, count)
         out = plan.array(f"{stack.name}_gradient", self.dtype, experts, m, n)
         config = WeightGradientConfig(m, n, height, tiles, self.is_padded)
-        plan.launch(kernel, (grid,), *operands, out, self._runs(), config, early=False)
+        plan.launch(kernel, (grid,), *operands, out, self.runs(), config, early=False)
 
     def bias_gradient(self, name: str, bias: Spec, gradient: Named, scales: Named | None) -> None:
         experts, n = bias.shape
         out = self.plan.array(f"{name}_gradient", bias.dtype, experts, n)
-        args = gradient, scales, out, self._runs(), Named("slots"), n, _BIAS_SLOTS, _BIAS_WIDTH
+        args = gradient, scales, out, self.runs(), Named("slots"), n, _BIAS_SLOTS, _BIAS_WIDTH
         grid = -(-n // _BIAS_WIDTH), experts
         self.plan.launch(parameter_gradients.bias_gradient, grid, *args, early=False)
 
-    def _runs(self) -> Named:
+    def runs(self) -> Named:
         plan, experts = self.plan, self.plan.experts
         if "runs" not in plan.arrays:
             grid, sorting = (-(-experts // parameter_gradients.RUNS_PER_BLOCK),), plan.sorting
@@ -145,5 +149,5 @@ class BackwardPass:
                 args = *BLOCK_TABLES, edges, sorting.rows, sorting.slots.bit_length()
                 plan.launch(parameter_gradients.find_runs, grid, *args, early=False)
             runs = plan.workspace("runs", "int32", experts, 3)
-            plan.launch(parameter_gradients.order_runs, grid, Named("edges"), runs, early=False)
+            plan.launch(parameter_gradients.order_runs, grid, Named("edges"), runs)
         return Named("runs")

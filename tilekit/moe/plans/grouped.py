@@ -106,10 +106,12 @@ class GroupedBackward(Grouped):
         self._cut_into_blocks(plan)
         _, n, k = self.weights.shape
         gradient = plan.array("out_gradient", self.input, tokens, n)
+        back = BackwardPass(plan, self.input.dtype, "float32", (), is_padded=False)
+        if self.kept_rows:
+            back.runs()  # here its launch is hidden, which it would not be after a GEMM
         if self.wants_rows:
             self._multiply(plan, gradient, self.weights.reversed(), "rows_gradient")
         if self.kept_rows:
-            back = BackwardPass(plan, self.input.dtype, "float32", (), is_padded=False)
             back.weight_gradient(
                 self.weights, gradient, plan.array("rows", self.kept_rows, tokens, k)
             )
