@@ -1,5 +1,6 @@
 """A layer's GEMMs where they overlap, and where the second one splits its sums into pieces."""
 
+from dataclasses import replace
 from itertools import groupby
 
 import pytest
@@ -84,6 +85,28 @@ def test_any_number_of_blocks_in_use(plan_as, device, persistent):
 
 
 @pytest.mark.parametrize(
+    ("tokens", "overlaps"),
+    [(19, False), (19, True), pytest.param(330, False, marks=EXHAUSTIVE)],
+    ids=["one wave", "halves", "tall blocks"],
+)
+def test_strips_change_no_bit(plan_as, device, tokens, overlaps):
+    """A block of slots has 131 tiles in the second GEMM, so its last strip is a short one."""
+    problem = Problem.random(device, tokens, 2, 5, biased=True, hidden=2096, inner=24)
+    singly = Tiles(16, 512, 1, chained=True, shrinks=True, group=2, swap=True)
+    plan_as(overlaps, tiles=singly)
+    due = problem.call(problem.ids, problem.arrays)
+    plan_as(overlaps, tiles=replace(singly, persistent=True))
+    assert problem.plan(Machine.of(None)).steps[-2].grid[0] < 5 * 131
+    assert torch.equal(problem.check({"out": sanitized(problem)[0]})["out"], due)
+
+
+def test_each_block_of_slots_has_a_strip_however_small_the_gpu():
+    plan = four_bit_operation("int4", 1023, 8, 1024, 256).plan(900, Machine.of(None, 2))
+    assert plan.gemms[-1].tiles.persistent
+    assert plan.steps[-2].grid == (plan.sorting.blocks,)
+
+
+@pytest.mark.parametrize(
     ("kind", "overlaps", "options"),
     [
         (Problem, False, {"inner": 600}),
@@ -115,12 +138,16 @@ def test_a_route_is_rounded_once_however_its_sum_was_split(plan_as, device):
     assert (problem.call(problem.ids, problem.arrays) == 3 * 256).all()
 
 
-def test_a_warm_up_finds_the_counts_in_between_that_overlap():
-    """With fewer tokens and with more, these GEMMs have the same tiles and run apart."""
-    own, counts = four_bit_operation("int4", 256, 8, 1024, 256), range(5, 65)
+@pytest.mark.parametrize(
+    ("sizes", "counts", "then"),
+    [((256, 8, 1024, 256), range(5, 65), []), ((32, 8, 3584, 384), range(81, 129), [EVERY_BLOCK])],
+)
+def test_a_warm_up_finds_the_counts_in_between_that_overlap(sizes, counts, then):
+    """With fewer tokens and with more, the GEMMs of the second have equal tiles and run apart."""
+    own = four_bit_operation("int4", *sizes)
     plans = [own.plan(tokens, Machine.of(None)) for tokens in counts]
     shares = groupby(plan.gemms[0].config.share for plan in plans)
-    assert [share for share, _ in shares] == [EVERY_BLOCK, ONE_HALF, EVERY_BLOCK]
+    assert [share for share, _ in shares] == [EVERY_BLOCK, ONE_HALF, *then]
     due = {launch.specialization for plan in plans for launch in plan.without_storage()}
     assert set(own.specializations(None, counts)) == due
 
@@ -146,7 +173,9 @@ def test_widened_weights_never_overlap():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", ["bf16", "fp8", "mxfp4", "int4"])
-@pytest.mark.parametrize("sizes", [(8, 2, 2880, 4096), (128, 8, 2048, 768)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(8, 2, 2880, 4096), (128, 8, 2048, 768), (128, 8, 4096, 256)], ids=str
+)
 def test_replays_with_new_inputs_never_read_the_last_ones_rows(plan_as, format, sizes):
     def randn(*shape):
         return torch.randn(shape, device="cuda", dtype=torch.bfloat16) / shape[-1] ** 0.5

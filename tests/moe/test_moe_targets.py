@@ -27,22 +27,33 @@ TOKENS = {16: 24, 32: 64, 64: 160, 128: 512}
 GROUPS = {"mxfp4": 32, "int4": 32, "nvfp4": 16}
 
 
-def layer(tokens, hidden=2048, inner=2048, per=None, transposed=False, biased=False, **activation):
+def layer(
+    tokens,
+    hidden=2048,
+    inner=2048,
+    per=None,
+    transposed=False,
+    biased=False,
+    experts=8,
+    **activation,
+):
     """`per` is the kind of FP8's scales, or a 4-bit format."""
 
     def stack(n, k):
         if per in GROUPS:
-            return four_bit_specs(per, (8, n, k), GROUPS[per])
+            return four_bit_specs(per, (experts, n, k), GROUPS[per])
         strides = (n * k, 1, n) if transposed else None
-        values = ArraySpec((8, n, k), FP8 if per else "bfloat16", strides=strides)
+        values = ArraySpec((experts, n, k), FP8 if per else "bfloat16", strides=strides)
         scales = per and ArraySpec(scales_shape(values.shape, per), "float32")
         return Fp8Weights(values, scales) if per else values
 
     x, scales = ArraySpec((tokens, hidden), "bfloat16"), ArraySpec((tokens, 2), "float32")
     height = inner * (1 + activation.get("gated", True))
-    first, last = (ArraySpec((8, n), "bfloat16") if biased else None for n in (height, hidden))
+    first, last = (
+        ArraySpec((experts, n), "bfloat16") if biased else None for n in (height, hidden)
+    )
     operands = Operands(x, stack(height, hidden), first, scales, stack(hidden, inner), last)
-    routes = routes_of(MoeRouting(ArraySpec((tokens, 2), "int32"), 8))
+    routes = routes_of(MoeRouting(ArraySpec((tokens, 2), "int32"), experts))
     return Call(LAYER, operands, routes, False, Activation(**activation))
 
 
@@ -131,11 +142,14 @@ def test_hoppers_tiles_for_transposed_weights(interleaved):
 @pytest.mark.parametrize("per", ["block", "channel"])
 @pytest.mark.exhaustive
 def test_hoppers_fp8_tiles(per):
-    short = [passes.check_forward(layer(TOKENS[16], inner=k, per=per)) for k in (1024, 1152)]
-    reports = inspected("sm_90", forward(per=per)) + inspected("sm_90", short, slice(-2, -1))
+    others = [layer(TOKENS[16], inner=k, per=per) for k in (1024, 1152, 2176)]
+    others.append(layer(TOKENS[64], inner=256, per=per, experts=128))
+    reports = inspected("sm_90", forward(per=per))
+    reports += inspected("sm_90", map(passes.check_forward, others), slice(-2, -1))
     exceptions = {} if per == "block" else hopper.GEMM["fp8 input, not scaled along k"]
     gated = [", gated, scaled along k"] * (per == "block")
-    kinds = "", ", gathered", ", short k", ", after halves", *gated
+    after_halves = (f", after halves{k}" for k in ("", ", tiny k", ", long k"))
+    kinds = "", ", gathered", ", short k", *after_halves, *gated
     tables = [hopper.GEMM[f"fp8 input{kind}"] | exceptions for kind in kinds]
     due = {own for table in tables for own in table.values()}
     assert entries_used(reports, due) == due
@@ -162,6 +176,7 @@ def test_hoppers_4_bit_tiles():
             (TOKENS[16], 7168, 4096, "int4"),
             (TOKENS[16], 7168, 256, "mxfp4"),
             (TOKENS[16], 2048, 2048, "nvfp4"),
+            (TOKENS[16], 7168, 512, "int4"),
             (TOKENS[32], 5120, 2048, "int4"),
             (TOKENS[32], 2048, 2880, "mxfp4"),
             (TOKENS[64], 5120, 2880, "int4"),

@@ -31,7 +31,7 @@ class Tiles:
     latency: int | None = None
     group: int = 1
     chained: bool = False
-    """It starts while the kernel ahead of it still runs. That slows a persistent one down."""
+    """It starts while the kernel ahead of it still runs. A persistent one then takes strips."""
     serial: bool = False
     """Where each step has sums of its own, they are added up before the next step begins."""
     separate: bool = False

@@ -133,19 +133,23 @@ def grouped_gemm(
             offsets, mask = segments(route * PIECES + piece, route >= 0, n, width, N)
             out.get_raw_memory().store_offset(offsets, result, mask=mask)
 
-    def compute(m: int, place: int) -> None:
-        piece, n = (place // columns, place % columns) if PIECES > 1 else (0, place)
-        expert = ct.gather(owners, m, check_bounds=False)
+    def compute(m: int, places: scheduling.Places) -> None:
+        expert, span = ct.gather(owners, m, check_bounds=False), (0, 0)
+        if ROUTES_PER_ROW == CONTIGUOUS or edges is not None:
+            span = max(ct.gather(slots, m * BM, check_bounds=False), 0), x.shape[0]
+            if edges is not None:
+                span = span[0], ct.gather(edges, 2 * expert + 1)
         shrinks = tiles.shrinks and config.share != TALL_BLOCKS
+        # Under a branch in a loop, each tile would build its TMA descriptors for itself.
         if not shrinks or ct.gather(slots, m * BM + BM // 2, check_bounds=False) >= 0:
-            multiply(m, n, piece, expert, whole)
+            scheduling.for_each_place(multiply, places, m, expert, span, whole)
         else:
-            multiply(m, n, piece, expert, ((0, BM // 2),))
-            if activation is not None:  # the next GEMM may read the whole block
-                view, row = in_slot_order(out, m, (BM // 2, BM // 2), width)
-                view.store((row, n), ct.zeros((BM // 2, width), out.dtype))
+            scheduling.for_each_place(multiply, places, m, expert, span, ((0, BM // 2),))
 
-    def multiply(m: int, n: int, piece: int, expert: int, parts: tuple[Part, ...]) -> None:
+    def multiply(
+        place: int, m: int, expert: int, span: tuple[int, int], parts: tuple[Part, ...]
+    ) -> None:
+        piece, n = (place // columns, place % columns) if PIECES > 1 else (0, place)
         active = (expert >= 0) & (expert < end_expert)
         if config.out_columns != N:
             active = active & (n * width < N)
@@ -153,11 +157,6 @@ def grouped_gemm(
             ct.gather(slots, indices(m * BM + part[0], part[1]), check_bounds=False)
             for part in ct.static_iter(parts)
         )
-        span = 0, 0
-        if ROUTES_PER_ROW == CONTIGUOUS or edges is not None:
-            span = max(ct.gather(slots, m * BM, check_bounds=False), 0), x.shape[0]
-            if edges is not None:
-                span = span[0], ct.gather(edges, 2 * expert + 1)
         accs = tuple(
             format.first_sums((BN, part[1]) if SWAP else (part[1], BN))
             for part in ct.static_iter(parts)
@@ -214,5 +213,8 @@ def grouped_gemm(
         for i in ct.static_iter(range(len(parts))):
             acc = format.scaled(at, row, exists, accs[i])
             finish(at, parts[i], routes[i], span, piece, acc if bias is None else acc + terms)
+        if parts[0][1] < BM and activation is not None:  # the next GEMM may read the whole block
+            view, row = in_slot_order(out, m, (BM // 2, BM // 2), width)
+            view.store((row, n), ct.zeros((BM // 2, width), out.dtype))
 
     scheduling.for_each_tile(compute, columns * PIECES, owners, queue, window, half, config, tiles)

@@ -1,6 +1,12 @@
-"""Which tiles each block of a grouped GEMM computes, and when it waits for the kernel ahead."""
+"""Which tiles each block of a grouped GEMM computes, and when it waits for the kernel ahead.
+
+One warp of a block loads ahead for the others. In a kernel that waits, or lets the next one start,
+tileiras keeps that warp from reading the tables, so it cannot load ahead into another block of
+slots. A persistent loop in such a kernel therefore takes a strip: some tiles of one block of slots.
+"""
 
 from collections.abc import Callable
+from typing import Any
 
 import cuda.tile as ct
 
@@ -17,21 +23,30 @@ from ..common.configs import (
     Tiles,
 )
 
+Places = tuple[int, int | None]
+"""Which of the tiles of a block of slots is meant. A strip has its end too."""
+
 
 def start(half: int | None, config: GemmConfig, tiles: Tiles) -> None:
     """The tables may be read after this."""
+    is_free_to_wait = tiles.chained or not tiles.persistent
     if config.share == TALL_BLOCKS:
         # This launch runs beside that of the plain blocks. It need only not end before it.
         if ct.bid(0) == ct.num_blocks(0) - 1:
             wait_for_previous()
     elif config.share == ONE_HALF:
         halves.follow_previous_if(half == 0)
-    elif config.share == PLAIN_BLOCKS or (config.share == EVERY_BLOCK and tiles.chained):
+    elif config.share == PLAIN_BLOCKS or (config.share == EVERY_BLOCK and is_free_to_wait):
         follow_previous()
 
 
+def takes_strips(config: GemmConfig, tiles: Tiles) -> bool:
+    """The grid then needs at least a block for each block of slots."""
+    return tiles.persistent and (tiles.chained or config.share == AFTER_HALVES)
+
+
 def for_each_tile(
-    compute: Callable[[int, int], None],
+    compute: Callable[[int, Places], None],
     ACROSS: int,
     owners: ct.Array,
     queue: ct.Array | None,
@@ -40,18 +55,8 @@ def for_each_tile(
     config: GemmConfig,
     tiles: Tiles,
 ) -> None:
-    """`compute` takes a block of slots, and which of that block's `ACROSS` tiles is meant."""
+    """`compute` takes a block of slots, and some of that block's `ACROSS` tiles."""
     TOGETHER, is_queued = tiles.group, config.share == PLAIN_BLOCKS or config.share == TALL_BLOCKS
-
-    def visit(tile: int, first_block: int, blocks: int) -> None:
-        # Several blocks go through the columns together, to share weights in L2.
-        top, within = tile // (TOGETHER * ACROSS) * TOGETHER, tile % (TOGETHER * ACROSS)
-        height = 1 if TOGETHER == 1 else min(blocks - top, TOGETHER)
-        m = top + within % height
-        if is_queued:
-            place = 2 + m if config.share == PLAIN_BLOCKS else queue.shape[0] - 1 - m
-            m = ct.gather(queue, place, check_bounds=False)
-        compute(first_block + m, within // height)
 
     first = 0
     if is_queued:
@@ -64,45 +69,52 @@ def for_each_tile(
         used = ct.gather(owners, owners.shape[0] - 1, check_bounds=False)
     if config.share == ONE_HALF:
         first, used = halves.span(used, half)
+    IN_STRIPS = takes_strips(config, tiles)
+    length = ct.cdiv(ACROSS, ct.num_blocks(0) // max(used, 1)) if IN_STRIPS else 1
+    across = ct.cdiv(ACROSS, length)
 
+    def visit(job: int, first_block: int, blocks: int) -> None:
+        """A job is a tile or a strip, and a block of slots has `across` of them."""
+        # Several blocks go through the columns together, to share weights in L2.
+        top, within = job // (TOGETHER * across) * TOGETHER, job % (TOGETHER * across)
+        height = 1 if TOGETHER == 1 else min(blocks - top, TOGETHER)
+        m, place = top + within % height, within // height * length
+        if is_queued:
+            entry = 2 + m if config.share == PLAIN_BLOCKS else queue.shape[0] - 1 - m
+            m = ct.gather(queue, entry, check_bounds=False)
+        compute(first_block + m, (place, min(place + length, ACROSS) if IN_STRIPS else None))
+
+    loops = tiles.persistent and not IN_STRIPS
     if config.share == AFTER_HALVES:
-        _half_by_half(visit, ACROSS, used, tiles)
-    elif (
-        tiles.persistent
-        and config.routes_per_row <= SORTED
-        and config.sorted_out
-        and not tiles.separate
-    ):
-        for tile in range(ct.bid(0), used * ACROSS, ct.num_blocks(0)):
+        _half_by_half(visit, across, used)
+    elif loops and config.routes_per_row <= SORTED and config.sorted_out and not tiles.separate:
+        for tile in range(ct.bid(0), used * across, ct.num_blocks(0)):
             visit(tile, first, used)
-    elif tiles.persistent:
+    elif loops:
         # tileiras merges nested `for` loops, and with a gather or a scatter inside it then spills.
         tile = ct.bid(0)
-        while tile < used * ACROSS:
+        while tile < used * across:
             visit(tile, first, used)
             tile += ct.num_blocks(0)
-    elif config.share == EVERY_BLOCK and window is None and not tiles.bounded:
-        visit(ct.bid(0), 0, ct.num_blocks(0) // ACROSS)
-    elif ct.bid(0) < used * ACROSS:
+    elif config.share == EVERY_BLOCK and window is None and not (tiles.bounded or IN_STRIPS):
+        visit(ct.bid(0), 0, ct.num_blocks(0) // across)
+    elif ct.bid(0) < used * across:
         visit(ct.bid(0), first, used)
 
 
-def _half_by_half(
-    visit: Callable[[int, int, int], None], ACROSS: int, used: int, tiles: Tiles
-) -> None:
-    """A persistent block has consecutive tiles, so that most need only one half."""
-    each = ct.cdiv(used * ACROSS, ct.num_blocks(0)) if tiles.persistent else 1
-    tile, in_first_half = ct.bid(0) * each, halves.most_blocks(used, 0) * ACROSS
-    end = min(tile + each, used * ACROSS)
-    halves.follow_previous_if((tile < end) & (end > in_first_half))
+def for_each_place(function: Callable[..., None], places: Places, *args: Any) -> None:
+    place, end = places
+    if end is None:
+        function(place, *args)
+    else:
+        while place < end:
+            function(place, *args)
+            place += 1
 
-    def visit_in_its_half(own: int) -> None:
-        half = ct.astype(own >= in_first_half, ct.int32)
-        visit(own - half * in_first_half, *halves.span(used, half))
 
-    if tiles.persistent:
-        while tile < end:
-            visit_in_its_half(tile)
-            tile += 1
-    elif tile < end:
-        visit_in_its_half(tile)
+def _half_by_half(visit: Callable[[int, int, int], None], across: int, used: int) -> None:
+    job, in_first_half = ct.bid(0), halves.most_blocks(used, 0) * across
+    is_used, half = job < used * across, ct.astype(job >= in_first_half, ct.int32)
+    halves.follow_previous_if(is_used & (half == 1))
+    if is_used:
+        visit(job - half * in_first_half, *halves.span(used, half))

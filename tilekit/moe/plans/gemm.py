@@ -9,7 +9,6 @@ from ...ops.plan import Named, Plan, tall_grid
 from ..activation import Activation
 from ..common import halves
 from ..common.configs import (
-    AFTER_HALVES,
     CONTIGUOUS,
     EVERY_BLOCK,
     FULL_ROWS,
@@ -22,14 +21,17 @@ from ..common.sorting import BLOCK_TABLES
 from ..formats import Format, Stack
 from ..kernels import rows as row_kernels
 from ..kernels.gemm import grouped_gemm
+from ..kernels.scheduling import takes_strips
 from ..tiles import shipped, stored
 from ..tiles.problem import Problem
 from . import widening
 from .routed import Gemm, RoutedPlan
 
 _SUM_TOKENS, _SUM_WIDTH = 4, 256
-_WAVES_AFTER_HALVES = 4
-"""Its blocks start at different times, so a persistent grid must be larger than the GPU."""
+_WAVES_OF_STRIPS = 4
+"""They start at different times, or fit the GPU badly, so there are more than it can hold."""
+_FEW_BLOCKS = 48
+"""The strips of so few blocks of slots fill one wave well."""
 
 
 class Product(NamedTuple):
@@ -49,18 +51,24 @@ class Product(NamedTuple):
 
 
 def spread(
-    plan: Plan, kernel: TileKernel, tiles: Tiles, count: int, waves: int = 1
+    plan: Plan, kernel: TileKernel, tiles: Tiles, count: int
 ) -> tuple[TileKernel, Tiles, int]:
     """The kernel with its hints, its tiles and its grid, for `count` tiles of output."""
     if tiles.persistent or count > LARGEST_GRID:
         tiles = replace(tiles, persistent=True)
-        count = min(count, waves * plan.machine.multiprocessors * tiles.occupancy)
+        count = min(count, plan.machine.multiprocessors * tiles.occupancy)
     hinted = kernel.replace_hints(occupancy=tiles.occupancy, num_worker_warps=tiles.warps)
     return hinted, tiles, count
 
 
-def count_tiles(gemm: Gemm, tiles: Tiles, blocks: int) -> int:
-    return blocks * -(-gemm.problem.height // tiles.columns) * gemm.config.pieces
+def spread_gemm(plan: Plan, gemm: Gemm, blocks: int) -> tuple[TileKernel, Tiles, int]:
+    """As `spread`, for a launch that multiplies at most so many blocks of slots."""
+    count = blocks * -(-gemm.problem.height // gemm.tiles.columns) * gemm.config.pieces
+    kernel, tiles, grid = spread(plan, grouped_gemm, gemm.tiles, count)
+    if takes_strips(gemm.config, tiles):
+        is_one_wave = gemm.config.share == EVERY_BLOCK and blocks <= _FEW_BLOCKS
+        grid = max(blocks, grid if is_one_wave else min(count, _WAVES_OF_STRIPS * grid))
+    return kernel, tiles, grid
 
 
 def takes_planes(plan: RoutedPlan, stack: Stack) -> bool:
@@ -130,12 +138,9 @@ def _columns_and_axes(stack: Stack, activation: Activation | None) -> tuple[int,
 
 
 def launch(plan: RoutedPlan, gemm: Gemm, half: int | None = None) -> None:
-    share = gemm.config.share
     blocks = gemm.blocks if half is None else halves.most_blocks(gemm.blocks, half)
-    count = count_tiles(gemm, gemm.tiles, blocks)
-    waves = _WAVES_AFTER_HALVES if share == AFTER_HALVES else 1
-    kernel, tiles, grid = spread(plan, grouped_gemm, gemm.tiles, count, waves)
-    early = tiles.chained or share != EVERY_BLOCK
+    kernel, tiles, grid = spread_gemm(plan, gemm, blocks)
+    early = tiles.chained or gemm.config.share != EVERY_BLOCK
     plan.launch(kernel, (grid,), *gemm.arrays, half, gemm.format, gemm.config, tiles, early=early)
 
 

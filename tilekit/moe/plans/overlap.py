@@ -9,13 +9,14 @@ from ...ops.plan import HOPPER, HOPPER_MULTIPROCESSORS
 from ..common.configs import AFTER_HALVES, FULL_ROWS, ONE_HALF, SORTED, power_of_two
 from ..common.sorting import Sorting
 from ..formats import Stack
-from ..tiles.problem import LONG_K, SHORT_K
+from ..tiles.problem import LONG_K, SHORT_K, TINY_K
 from . import gemm, widening
 from .routed import RoutedPlan
 
 _ONE_WAVE, _FEW_WAVES, _MANY_WAVES = (each * HOPPER_MULTIPROCESSORS for each in (256, 512, 1280))
 """Of a GEMM's columns, over all its blocks."""
 _MOST_PIECES, _SHORTEST_PIECE = 4, 1024
+_MOST_ROWS_IN_STRIPS = 32
 
 
 class Tier(NamedTuple):
@@ -40,7 +41,9 @@ def pays(plan: RoutedPlan, gate_up: Stack, down: Stack) -> bool:
     if sorting.rows < FULL_ROWS:
         # A long copy of scales between the halves holds the second one up.
         is_held_up = down.shape[2] > SHORT_K and down.format.copies_scales(sorting.rows)
-        return not (tier.second_has_many_tiles or is_held_up)
+        # Strips of the taller blocks lose more to one long loop than the overlap gains.
+        is_long = sorting.rows > _MOST_ROWS_IN_STRIPS and down.shape[2] > TINY_K
+        return not (is_held_up or (is_long and tier.second_has_many_tiles))
     return tier.second_has_few_tiles and all(
         stack.shape[2] <= SHORT_K and not widening.pays(plan, stack) for stack in stacks
     )

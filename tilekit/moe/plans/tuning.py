@@ -18,7 +18,7 @@ from ..formats import Format
 from ..kernels.gemm import grouped_gemm
 from ..tiles import stored
 from . import routing
-from .gemm import count_tiles, spread
+from .gemm import spread_gemm
 from .routed import Gemm
 
 _SKEW = 0.5
@@ -95,16 +95,15 @@ def _search(operation: Any, tokens: int, work: Any, gemm: Gemm) -> Outcome:
     }
     arrays = substituted(gemm.arrays, filled | tables)
     blocks = min(gemm.blocks, len(tables["owners"]) - 1)
+    alone = replace(gemm.config, share=gemm.problem.share)
 
     def grid(values: dict[str, Any]) -> int:
-        count = count_tiles(gemm, values["tiles"], blocks)
-        return spread(work, grouped_gemm, values["tiles"], count)[2]
+        return spread_gemm(work, gemm._replace(config=alone, tiles=values["tiles"]), blocks)[2]
 
     configs = [
         Config(tiles=own, occupancy=own.occupancy, num_worker_warps=own.warps)
         for own in candidates(gemm)
     ]
-    alone = replace(gemm.config, share=gemm.problem.share)
     report = autotune(configs)(grouped_gemm)[grid].tune(*arrays, None, gemm.format, alone)
     seconds = {trial.config["tiles"]: trial.seconds for trial in report.trials}
     best = report.best["tiles"]

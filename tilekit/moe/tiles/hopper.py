@@ -29,6 +29,8 @@ GEMM: Table = {
         128: _LARGE(128, 128, latency=10, serial=True),
     },
     "fp8 input, gathered": dict.fromkeys((16, 32), _SMALL(64, 128, 4, latency=6)),
+    "fp8 input, after halves, tiny k": {16: _LOOPING(128, 128, 4, latency=6)},
+    "fp8 input, after halves, long k": {16: _LOOPING(64, 128, 4, latency=10)},
     "fp8 input, after halves": {16: _SMALL(128, 128, 4, latency=6)},
     "fp8 input, short k": {16: _SMALL(64, 128, 4, persistent=True)},
     "fp8 input": {
@@ -52,7 +54,14 @@ GEMM: Table = {
         128: _UNPACKING_128(occupancy=2, warps=4, latency=10),
     },
     # With more steps than are unrolled, these would spill.
-    "4-bit weights, tiny k": {64: _MERGED(2), 128: _MERGED(2, group=16)},
+    "4-bit weights, tiny k": {
+        **dict.fromkeys((16, 32), _MERGED(3, chained=True, shrinks=True)),
+        64: _MERGED(2),
+        128: _MERGED(2, group=16),
+    },
+    "4-bit weights, after halves, short k, not very short k": dict.fromkeys(
+        (16, 32), _STREAMING(3)
+    ),
     # tileiras pipelines these two only with plain scales.
     "4-bit weights, plain scales, in pieces": {
         64: _SMALL(128, 128, 2, latency=10, streams_scales=True)

@@ -24,10 +24,11 @@ Table = dict[str, dict[int, Tiles]]
 
 A condition lists traits that the Problem has, or after "not", lacks. Besides its own, it may name
 "dense", for a format with no traits; "ragged", for rows that are not aligned; "contiguous", for
-rows that came sorted; "tiny k", "short k" and "long k"; "one wave", for tiles that all run at once;
-and "after halves" and "in pieces", for a layer's second GEMM as `plans/overlap.py` may launch it.
+rows that came sorted; "tiny k", "very short k", "short k" and "long k"; "one wave", for tiles that
+all run at once; and "after halves" and "in pieces", for a layer's second GEMM as `plans/overlap.py`
+may launch it.
 """
-_TINY_K, SHORT_K, LONG_K = 256, 1024, 2048
+TINY_K, _VERY_SHORT_K, SHORT_K, LONG_K = 256, 512, 1024, 2048
 _SHORT_MATRIX = 2048
 """Quantised experts up to this height stay in L2 anyway, so a block's tiles share its rows."""
 
@@ -67,7 +68,8 @@ class Problem(NamedTuple):
             "ragged": is_ragged,
             "dense": not format.traits,
             "contiguous": config.routes_per_row == CONTIGUOUS,
-            "tiny k": config.k <= _TINY_K,
+            "tiny k": config.k <= TINY_K,
+            "very short k": config.k <= _VERY_SHORT_K,
             "short k": config.k <= SHORT_K,
             "long k": config.k > LONG_K,
             "in pieces": config.piece,
