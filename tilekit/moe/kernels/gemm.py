@@ -153,8 +153,11 @@ def grouped_gemm(
         active = (expert >= 0) & (expert < end_expert)
         if config.out_columns != N:
             active = active & (n * width < N)
+        # With a bias, a strip would spill. So each tile loads its routes anew, and its bias late.
+        is_tight = bias is not None and scheduling.takes_strips(config, tiles)
+        top = m * BM + (place >> 31 if is_tight else 0)
         routes = tuple(
-            ct.gather(slots, indices(m * BM + part[0], part[1]), check_bounds=False)
+            ct.gather(slots, indices(top + part[0], part[1]), check_bounds=False)
             for part in ct.static_iter(parts)
         )
         accs = tuple(
@@ -175,10 +178,13 @@ def grouped_gemm(
             tiles,
         )
         row, exists = at.rows_of_expert(indices(0, BN))
-        # Starting the accumulators from the bias would spill registers.
-        if bias is not None:
+
+        def load_terms() -> ct.Tile:
             has_terms = active & exists & (piece == 0)
-            terms = at.by_column(load_floats(bias, expert * (HALVES * N) + row, has_terms))
+            return at.by_column(load_floats(bias, expert * (HALVES * N) + row, has_terms))
+
+        # Starting the accumulators from the bias would spill registers.
+        terms = None if bias is None or is_tight else load_terms()
 
         def add_steps(accs: Sums, first: int, COUNT: int, preloaded: ct.Tile | None) -> Sums:
             rows = tuple(
@@ -210,6 +216,7 @@ def grouped_gemm(
                 rest = start + count - count % UNROLL
                 for k in range(rest, rest + ct.where(active, count % UNROLL, 0)):
                     accs = add_steps(accs, k, 1, scales)
+        terms = load_terms() if is_tight else terms
         for i in ct.static_iter(range(len(parts))):
             acc = format.scaled(at, row, exists, accs[i])
             finish(at, parts[i], routes[i], span, piece, acc if bias is None else acc + terms)
