@@ -177,6 +177,7 @@ def test_hoppers_4_bit_tiles():
             (TOKENS[16], 7168, 256, "mxfp4"),
             (TOKENS[16], 2048, 2048, "nvfp4"),
             (TOKENS[16], 7168, 512, "int4"),
+            (TOKENS[16], 4096, 4096, "mxfp4"),
             (TOKENS[32], 5120, 2048, "int4"),
             (TOKENS[32], 2048, 2880, "mxfp4"),
             (TOKENS[64], 5120, 2880, "int4"),
@@ -189,7 +190,9 @@ def test_hoppers_4_bit_tiles():
             (TOKENS[128], 6144, 384, "mxfp4"),
         ]
     ]
+    biased = layer(TOKENS[32], 7168, 256, "int4", biased=True)
     reports = inspected("sm_90", wanted)
+    reports += inspected("sm_90", [passes.check_forward(biased)], slice(-2, -1))
     tables = (own for when, own in hopper.GEMM.items() if when.startswith(("4-bit", "nvfp4")))
     due = {tiles for own in tables for tiles in own.values()}
     assert entries_used(reports, due) == due
@@ -239,6 +242,7 @@ def test_decoding_gating_and_a_training_step(target):
         passes.check_backward(call, call.operands.input, kept, [True] * 6),
         routing.check(ArraySpec((500, 2), "int32"), 8),
         passes.check_forward(layer(1)),
+        *[passes.check_forward(layer(1, 4096, 14336, "int4"))] * (target == "sm_90"),
         *[passes.check_forward(layer(1, per="block"))] * (target in WITH_FP8),
     ]
     kernels = {report.key.kernel for report in inspected(target, wanted)}

@@ -15,6 +15,7 @@ _UNPACKING_128 = partial(_LARGE, 128, 128, swap=True, persistent=False, latency=
 _SHRINKING_64 = _SMALL(128, 128, 2, unroll=2, bounded=True, shrinks=True)
 _STREAMING = partial(_SMALL, 128, 128, unroll=2, shrinks=True, streams_scales=True)
 _MERGED = partial(_LOOPING, 128, 128, unroll=2, streams_scales=True, merged=True)
+_NARROW = dict.fromkeys((16, 32), _SMALL(64, 128, 4, latency=6))
 _GATHERED_64 = _SMALL(128, 64, 2, swap=False, group=16)
 _DEEP_16, _SCATTERING_128 = (
     _SMALL(64, 256, 1, latency=10, group=1),
@@ -62,9 +63,11 @@ GEMM: Table = {
     "4-bit weights, after halves, short k, not very short k": dict.fromkeys(
         (16, 32), _STREAMING(3)
     ),
-    # tileiras pipelines these two only with plain scales.
+    # tileiras pipelines these three only with plain scales.
+    "4-bit weights, plain scales, after halves, short k, one wave": _NARROW,
     "4-bit weights, plain scales, in pieces": {
-        64: _SMALL(128, 128, 2, latency=10, streams_scales=True)
+        **_NARROW,
+        64: _SMALL(128, 128, 2, latency=10, streams_scales=True),
     },
     "4-bit weights, plain scales, short k": {
         128: _MERGED(1, warps=8, latency=10, group=16, separate=True)
@@ -118,5 +121,5 @@ GEMM: Table = {
     },
 }
 WEIGHT_GRADIENT = Tiles(256, 64, 1, 8, persistent=True)
-RUN_OCCUPANCY = 4
-"""Of a decoding step's kernels, for narrow weights. 6 gains a few percent, but may spill."""
+RUN_OCCUPANCIES = 4, 5
+"""Of a decoding step's kernels for narrow weights, and for large experts of those. 6 may spill."""

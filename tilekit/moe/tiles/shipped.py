@@ -12,6 +12,7 @@ from .problem import Problem
 _BY_ARCHITECTURE = {"sm_90": hopper}
 _SHORT_ROW, _LONG_ROW, _LEAST_VECTOR_DEPTH = 512, 8192, 128
 _VECTOR_THREADS, _LEAST_RUNS, _PARTS = 128, 4, 4
+_LARGE_EXPERT = 48 << 20
 
 
 def for_gemm(architecture: str, problem: Problem) -> Tiles | None:
@@ -35,7 +36,8 @@ def for_weight_gradient(architecture: str, rows: int, m: int, n: int) -> tuple[i
 def vector_occupancy(architecture: str, stack: Stack) -> int | None:
     """Runs that are not aligned go through shared memory, and need all the registers."""
     is_aligned = stack.values.alignment == ALIGNMENT and not stack.shape[2] % stack.format.run
-    own = _BY_ARCHITECTURE.get(architecture, untuned).RUN_OCCUPANCY
+    usual, large = _BY_ARCHITECTURE.get(architecture, untuned).RUN_OCCUPANCIES
+    own = large if math.prod(stack.shape[1:]) >= _LARGE_EXPERT else usual
     return own if stack.format.bits < 16 and is_aligned else None
 
 

@@ -29,4 +29,4 @@ GEMM: Table = {
     },
 }
 WEIGHT_GRADIENT = GEMM["dense"][64]
-RUN_OCCUPANCY = None
+RUN_OCCUPANCIES = None, None
