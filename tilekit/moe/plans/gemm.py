@@ -29,9 +29,9 @@ from .routed import Gemm, RoutedPlan
 
 _SUM_TOKENS, _SUM_WIDTH = 4, 256
 _WAVES_OF_STRIPS = 4
-"""They start at different times, or fit the GPU badly, so there are more than it can hold."""
+"""Strips start at different times, and one wave of them would seldom fill the GPU."""
 _FEW_BLOCKS = 48
-"""The strips of so few blocks of slots fill one wave well."""
+"""With no more blocks of slots, and no halves, one wave does."""
 
 
 class Product(NamedTuple):

@@ -31,7 +31,7 @@ class Tier(NamedTuple):
 
 
 def pays(plan: RoutedPlan, gate_up: Stack, down: Stack) -> bool:
-    """Halves slow a long 4-bit GEMM down, and full blocks would lose their tall tiles."""
+    """Full blocks would lose their tall tiles, and seldom gain anything."""
     sorting, stacks = plan.sorting, (gate_up, down)
     tier = Tier.of(sorting, *stacks)
     if plan.machine.architecture != HOPPER or sorting.blocks < 2 or not tier.first_fills_the_gpu:
@@ -41,9 +41,9 @@ def pays(plan: RoutedPlan, gate_up: Stack, down: Stack) -> bool:
     if sorting.rows < FULL_ROWS:
         # A long copy of scales between the halves holds the second one up.
         is_held_up = down.shape[2] > SHORT_K and down.format.copies_scales(sorting.rows)
-        # Strips of the taller blocks lose more to one long loop than the overlap gains.
-        is_long = sorting.rows > _MOST_ROWS_IN_STRIPS and down.shape[2] > TINY_K
-        return not (is_held_up or (is_long and tier.second_has_many_tiles))
+        # With many tiles of these, the strips cost more than the overlap saves.
+        is_large = sorting.rows > _MOST_ROWS_IN_STRIPS and down.shape[2] > TINY_K
+        return not (is_held_up or (is_large and tier.second_has_many_tiles))
     return tier.second_has_few_tiles and all(
         stack.shape[2] <= SHORT_K and not widening.pays(plan, stack) for stack in stacks
     )
