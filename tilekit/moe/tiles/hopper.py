@@ -16,6 +16,7 @@ _SHRINKING_64 = _SMALL(128, 128, 2, unroll=2, bounded=True, shrinks=True)
 _STREAMING = partial(_SMALL, 128, 128, unroll=2, shrinks=True, streams_scales=True)
 _MERGED = partial(_LOOPING, 128, 128, unroll=2, streams_scales=True, merged=True)
 _NARROW = dict.fromkeys((16, 32), _SMALL(64, 128, 4, latency=6))
+_WIDE = dict.fromkeys((16, 32), _STREAMING(3))
 _GATHERED_64 = _SMALL(128, 64, 2, swap=False, group=16)
 _DEEP_16, _SCATTERING_128 = (
     _SMALL(64, 256, 1, latency=10, group=1),
@@ -43,8 +44,8 @@ GEMM: Table = {
     # Preloaded scales take shared memory, and where a block lacks that, tileiras drops `occupancy`.
     "4-bit weights, few blocks": {16: _SMALL(64, 256, 2, unroll=2)},
     "4-bit weights, gathered, one wave, not short k": {16: _SMALL(64, 256, 3, unroll=2)},
-    "4-bit weights, gathered, long k": dict.fromkeys((16, 32), _STREAMING(3)),
-    "4-bit weights, unaligned scales, not short k": dict.fromkeys((16, 32), _STREAMING(3)),
+    "4-bit weights, gathered, long k": _WIDE,
+    "4-bit weights, unaligned scales, not short k": _WIDE,
     "4-bit weights, gathered, few scales": {64: _SHRINKING_64},
     "4-bit weights, gathered, not short k": {
         128: _UNPACKING_128(occupancy=2, warps=4, latency=None, shrinks=True, streams_scales=True),
@@ -60,9 +61,7 @@ GEMM: Table = {
         64: _MERGED(2),
         128: _MERGED(2, group=16),
     },
-    "4-bit weights, after halves, short k, not very short k": dict.fromkeys(
-        (16, 32), _STREAMING(3)
-    ),
+    "4-bit weights, after halves, short k, not very short k": _WIDE,
     # tileiras pipelines these three only with plain scales.
     "4-bit weights, plain scales, after halves, short k, one wave": _NARROW,
     "4-bit weights, plain scales, in pieces": {
