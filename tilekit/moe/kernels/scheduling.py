@@ -2,7 +2,8 @@
 
 One warp of a block loads ahead for the others. In a kernel that waits, or lets the next one start,
 tileiras keeps that warp from reading the tables, so it cannot load ahead into another block of
-slots. A persistent loop in such a kernel therefore takes a strip: some tiles of one block of slots.
+slots. So a persistent loop that is chained, or comes after halves, takes a strip: some tiles of one
+block of slots. The loops over plain and tall blocks do stall, but strips are mostly slower there.
 """
 
 from collections.abc import Callable

@@ -16,7 +16,7 @@ from .routed import RoutedPlan
 _ONE_WAVE, _FEW_WAVES, _MANY_WAVES = (each * HOPPER_MULTIPROCESSORS for each in (256, 512, 1280))
 """Of a GEMM's columns, over all its blocks."""
 _MOST_PIECES, _SHORTEST_PIECE = 4, 1024
-_MOST_ROWS_IN_STRIPS = 32
+_MOST_ROWS_OF_SMALL_TILES = 32
 
 
 class Tier(NamedTuple):
@@ -42,7 +42,7 @@ def pays(plan: RoutedPlan, gate_up: Stack, down: Stack) -> bool:
         # A long copy of scales between the halves holds the second one up.
         is_held_up = down.shape[2] > SHORT_K and down.format.copies_scales(sorting.rows)
         # With many tiles of these, the strips cost more than the overlap saves.
-        is_large = sorting.rows > _MOST_ROWS_IN_STRIPS and down.shape[2] > TINY_K
+        is_large = sorting.rows > _MOST_ROWS_OF_SMALL_TILES and down.shape[2] > TINY_K
         return not (is_held_up or (is_large and tier.second_has_many_tiles))
     return tier.second_has_few_tiles and all(
         stack.shape[2] <= SHORT_K and not widening.pays(plan, stack) for stack in stacks
