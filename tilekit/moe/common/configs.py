@@ -33,7 +33,7 @@ class Tiles:
     chained: bool = False
     """It starts while the kernel ahead of it still runs. A persistent one then takes strips."""
     serial: bool = False
-    """Where each step has sums of its own, they are added up before the next step begins."""
+    """Where each step has sums of its own, they are added just before the next one multiplies."""
     separate: bool = False
     """A persistent loop over tiles stays apart from the loop over steps, which tileiras merges."""
     unroll: int = 1

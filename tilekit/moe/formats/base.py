@@ -12,7 +12,7 @@ from ...ops.plan import Named, Plan, Spec
 from ..activation import Activation
 from ..common.configs import TALL_BLOCKS, GemmConfig, Tiles
 from ..common.sorting import Sorting
-from .loading import GemmTile, Runs, VectorRows
+from .loading import GemmTile, Runs, Sums, VectorRows
 
 FORMATS: dict[str, type["Format"]] = {}
 
@@ -172,7 +172,7 @@ class Format:
 
     # In the GEMM
 
-    def first_sums(self, shape: tuple[int, int]) -> ct.Tile:
+    def first_sums(self, at: GemmTile, shape: tuple[int, int]) -> Sums:
         return ct.zeros(shape, ct.float32)
 
     def steps_with_scales(self, config: GemmConfig, tiles: Tiles) -> int | None:
@@ -198,11 +198,11 @@ class Format:
         return stored
 
     def multiply(
-        self, at: GemmTile, k: int, route: ct.Tile, rows: ct.Tile, w: ct.Tile, acc: ct.Tile
-    ) -> ct.Tile:
+        self, at: GemmTile, k: int, route: ct.Tile, rows: ct.Tile, w: ct.Tile, acc: Sums
+    ) -> Sums:
         return at.mma(rows, w, acc)
 
-    def scaled(self, at: GemmTile, row: Any, exists: Any, acc: ct.Tile) -> ct.Tile:
+    def scaled(self, at: GemmTile, row: Any, exists: Any, acc: Sums) -> ct.Tile:
         """The finished sums, with any scales that do not vary along k."""
         return acc
 

@@ -226,7 +226,7 @@ class FourBit(Format):
 
     # In a kernel
 
-    def first_sums(self, shape: tuple[int, int]) -> ct.Tile:
+    def first_sums(self, at: GemmTile, shape: tuple[int, int]) -> ct.Tile:
         """Zeros. If it knew that, the compiler would copy the sums of few routes in every step."""
         if shape[1] >= FULL_ROWS:
             return ct.zeros(shape, ct.float32)

@@ -24,7 +24,7 @@ from ..common.sorting import Sorting
 from . import fp8_rounding
 from .base import Format, Stack
 from .fp8_rounding import FP8, GRANULARITIES, GROUP, scales_shape
-from .loading import GemmTile, Runs, VectorRows, from_e8m0
+from .loading import GemmTile, Runs, Sums, VectorRows, from_e8m0
 
 SCALE_DTYPES = ("float32", *checks.HALF_FLOATS, "float8_e8m0fnu", "uint8")
 _BITS_OF_448, _SAMPLED = 0x7E, 1 << 24
@@ -140,24 +140,33 @@ class Fp8(Format):
         """A step has one scale for each column, and one for each row of a rounded input."""
         return depth == GROUP or (depth < GROUP and (k <= depth or not self.rounds_input))
 
+    def first_sums(self, at: GemmTile, shape: tuple[int, int]) -> Sums:
+        zeros = ct.zeros(shape, ct.float32)
+        return (zeros, zeros, zeros) if self._defers(at) else zeros
+
     def decode(self, at: GemmTile, k: int, stored: ct.Tile, scales: Any) -> ct.Tile:
         return stored if self.rounds_input else self._widened(at, k, stored).astype(at.x_dtype)
 
     def multiply(
-        self, at: GemmTile, k: int, route: ct.Tile, rows: ct.Tile, w: ct.Tile, acc: ct.Tile
-    ) -> ct.Tile:
-        return (
-            self._add_step(at, k, route, rows, w, acc)
-            if self.rounds_input
-            else at.mma(rows, w, acc)
-        )
+        self, at: GemmTile, k: int, route: ct.Tile, rows: ct.Tile, w: ct.Tile, acc: Sums
+    ) -> Sums:
+        """The tensor cores add only one step's FP8 products. The steps are added in float32."""
+        if not self.rounds_input:
+            return at.mma(rows, w, acc)
+        sums = self._added_up(at, acc)
+        products = at.mma(rows, w, ct.zeros(sums.shape, ct.float32), True)
+        scale = self._scales_of_products(at, k, route)
+        if self._defers(at):
+            return sums, products, ct.broadcast_to(scale, sums.shape)
+        return sums + products * scale
 
-    def scaled(self, at: GemmTile, row: Any, exists: Any, acc: ct.Tile) -> ct.Tile:
+    def scaled(self, at: GemmTile, row: Any, exists: Any, acc: Sums) -> ct.Tile:
+        sums = self._added_up(at, acc)
         if self.column_stride == 0:
             live = at.is_active & exists if self.row_stride != 0 else at.is_active
             scale = self._load_scales(at.scales[0], at.expert, row, 0, live)
-            acc = acc * (at.by_column(scale) if self.row_stride != 0 else scale)
-        return acc
+            sums = sums * (at.by_column(scale) if self.row_stride != 0 else scale)
+        return sums
 
     def load_runs(self, at: VectorRows, run: ct.Tile) -> Runs:
         scales: tuple[ct.Tile, ...] = ()
@@ -183,15 +192,19 @@ class Fp8(Format):
             sums *= self._load_scales(at.scales[0], at.expert, at.row, 0, True)
         return sums
 
-    def _add_step(
-        self, at: GemmTile, k: int, route: ct.Tile, rows: ct.Tile, w: ct.Tile, acc: ct.Tile
-    ) -> ct.Tile:
-        """The tensor cores add only one step's products. The steps are added in float32."""
-        config, zeros = at.config, ct.zeros(acc.shape, ct.float32)
-        if at.tiles.serial:
-            # Still zeros. Unless they seem to need `acc`, tileiras overlaps two steps and spills.
-            zeros = ct.where(ct.bid(0) < 0, acc, zeros)
-        products = at.mma(rows, w, zeros, True)
+    def _defers(self, at: GemmTile) -> bool:
+        """The sums then come with the last step's products and their scales, not yet added.
+
+        tileiras waits at once for products that their own step uses. For others it waits in the
+        next step, and fetches the scales while the tensor cores work.
+        """
+        return self.rounds_input and at.tiles.serial
+
+    def _added_up(self, at: GemmTile, acc: Sums) -> ct.Tile:
+        return acc[0] + acc[1] * acc[2] if self._defers(at) else acc
+
+    def _scales_of_products(self, at: GemmTile, k: int, route: ct.Tile) -> ct.Tile:
+        config = at.config
         if config.routes_per_row == SORTED:
             index = k, at.m * (config.rows // route.shape[0])
             scale = ct.load(at.x_scales, index, (1, route.shape[0]), latency=at.tiles.latency)
@@ -202,7 +215,7 @@ class Fp8(Format):
         scale = at.by_row(scale)
         if self.column_stride != 0:
             scale = at.by_column(self._scales_of_step(at, k)) * scale
-        return acc + products * scale
+        return scale
 
     def _widened(self, at: GemmTile, k: int, w: ct.Tile) -> ct.Tile:
         """In float32, with those scales that vary along the depth."""

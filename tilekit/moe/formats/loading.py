@@ -8,6 +8,8 @@ import cuda.tile as ct
 from ..common.addressing import ZERO, indices
 from ..common.configs import GemmConfig, Tiles, VectorConfig
 
+Sums = Any
+"""What a format carries from one step of a GEMM to the next. Mostly that is one float32 tile."""
 Runs = tuple[ct.Tile, tuple[ct.Tile, ...]]
 """Weights as they are stored, and for each of the groups in a run, its scale as [lanes, runs]."""
 

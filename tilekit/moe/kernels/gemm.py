@@ -8,12 +8,10 @@ from ..common.addressing import ZERO, indices, load_floats, segments, store_rows
 from ..common.configs import CONTIGUOUS, SORTED, TALL_BLOCKS, TALL_ROWS, GemmConfig, Tiles
 from ..common.planes import in_planes, store_in_planes
 from ..formats import Format
-from ..formats.loading import GemmTile
+from ..formats.loading import GemmTile, Sums
 from . import scheduling
 from .activations import activate
 
-Sums = tuple[ct.Tile, ...]
-"""The accumulator of each part of a tile."""
 Part = tuple[int, int]
 """The first row of a part of a tile, and its number of rows."""
 
@@ -160,10 +158,6 @@ def grouped_gemm(
             ct.gather(slots, indices(top + part[0], part[1]), check_bounds=False)
             for part in ct.static_iter(parts)
         )
-        accs = tuple(
-            format.first_sums((BN, part[1]) if SWAP else (part[1], BN))
-            for part in ct.static_iter(parts)
-        )
         at = GemmTile(
             weights,
             weight_scales,
@@ -177,6 +171,10 @@ def grouped_gemm(
             config,
             tiles,
         )
+        accs = tuple(
+            format.first_sums(at, (BN, part[1]) if SWAP else (part[1], BN))
+            for part in ct.static_iter(parts)
+        )
         row, exists = at.rows_of_expert(indices(0, BN))
 
         def load_terms() -> ct.Tile:
@@ -186,7 +184,9 @@ def grouped_gemm(
         # Starting the accumulators from the bias would spill registers.
         terms = None if bias is None or is_tight else load_terms()
 
-        def add_steps(accs: Sums, first: int, COUNT: int, preloaded: ct.Tile | None) -> Sums:
+        def add_steps(
+            accs: tuple[Sums, ...], first: int, COUNT: int, preloaded: ct.Tile | None
+        ) -> tuple[Sums, ...]:
             rows = tuple(
                 load_rows(m, first + j, parts[i], routes[i], span)
                 for j in ct.static_iter(range(COUNT))

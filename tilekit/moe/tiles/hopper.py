@@ -39,7 +39,7 @@ GEMM: Table = {
         16: _SMALL(64, 128, 4, latency=10, bounded=True),
         32: _LOOPING(128, 128, 3, latency=6),
         64: _LARGE(128, 128, occupancy=2, warps=4, latency=6, serial=True),
-        128: _LARGE(128, 128, latency=6, group=8, serial=True),
+        128: _LARGE(128, 128, latency=10, group=8, serial=True),
     },
     # Preloaded scales take shared memory, and where a block lacks that, tileiras drops `occupancy`.
     "4-bit weights, few blocks": {16: _SMALL(64, 256, 2, unroll=2)},
