@@ -221,7 +221,9 @@ def grouped_gemm(
             acc = format.scaled(at, row, exists, accs[i])
             finish(at, parts[i], routes[i], span, piece, acc if bias is None else acc + terms)
         if parts[0][1] < BM and activation is not None:  # the next GEMM may read the whole block
-            view, row = in_slot_order(out, m, (BM // 2, BM // 2), width)
-            view.store((row, n), ct.zeros((BM // 2, width), out.dtype))
+            # By TMA, the zeros would go through shared memory, which costs up to 3% of the layer.
+            rest = indices(m * BM + BM // 2, BM // 2)
+            zeros = ct.zeros((BM // 2, width), out.dtype)
+            store_rows(out, rest, rest >= 0, n, zeros, config.out_columns)
 
     scheduling.for_each_tile(compute, columns * PIECES, owners, queue, window, half, config, tiles)
