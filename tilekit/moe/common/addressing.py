@@ -12,6 +12,12 @@ def indices(start: int, size: int) -> ct.Tile:
     return start + ct.arange(size, dtype=ct.int32)
 
 
+def divided(count: int, size: int) -> tuple[int, int]:
+    """`divmod` of numbers that are not negative. A signed one takes twice the instructions."""
+    quotient = ct.astype(ct.astype(count, ct.uint32) // ct.astype(size, ct.uint32), ct.int32)
+    return quotient, count - quotient * size
+
+
 def row_group() -> int:
     """Which rows this block has, in a grid from `tall_grid`. It may be past the last."""
     return ct.bid(2) * ct.num_blocks(1) + ct.bid(1)

@@ -4,7 +4,7 @@ import cuda.tile as ct
 
 from ...compiler import frontend
 from ...kernel import tile_kernel
-from ..common.addressing import ZERO, indices, load_floats, segments, store_rows
+from ..common.addressing import ZERO, divided, indices, load_floats, segments, store_rows
 from ..common.configs import CONTIGUOUS, SORTED, TALL_BLOCKS, TALL_ROWS, GemmConfig, Tiles
 from ..common.planes import in_planes, store_in_planes
 from ..formats import Format
@@ -147,7 +147,7 @@ def grouped_gemm(
     def multiply(
         place: int, m: int, expert: int, span: tuple[int, int], parts: tuple[Part, ...]
     ) -> None:
-        piece, n = (place // columns, place % columns) if PIECES > 1 else (0, place)
+        piece, n = divided(place, columns) if PIECES > 1 else (0, place)
         active = (expert >= 0) & (expert < end_expert)
         if config.out_columns != N:
             active = active & (n * width < N)

@@ -12,6 +12,7 @@ from typing import Any
 import cuda.tile as ct
 
 from ..common import halves
+from ..common.addressing import divided
 from ..common.chaining import follow_previous, wait_for_previous
 from ..common.configs import (
     AFTER_HALVES,
@@ -71,15 +72,19 @@ def for_each_tile(
     if config.share == ONE_HALF:
         first, used = halves.span(used, half)
     IN_STRIPS = takes_strips(config, tiles)
-    length = ct.cdiv(ACROSS, ct.num_blocks(0) // max(used, 1)) if IN_STRIPS else 1
-    across = ct.cdiv(ACROSS, length)
+    length, across = 1, ACROSS
+    if IN_STRIPS:
+        most_strips = divided(ct.num_blocks(0), max(used, 1))[0]
+        length = divided(ACROSS - 1, most_strips)[0] + 1
+        across = divided(ACROSS - 1, length)[0] + 1
 
     def visit(job: int, first_block: int, blocks: int) -> None:
         """A job is a tile or a strip, and a block of slots has `across` of them."""
         # Several blocks go through the columns together, to share weights in L2.
-        top, within = job // (TOGETHER * across) * TOGETHER, job % (TOGETHER * across)
-        height = 1 if TOGETHER == 1 else min(blocks - top, TOGETHER)
-        m, place = top + within % height, within // height * length
+        group, within = divided(job, TOGETHER * across)
+        top = group * TOGETHER
+        column, row = divided(within, 1 if TOGETHER == 1 else min(blocks - top, TOGETHER))
+        m, place = top + row, column * length
         if is_queued:
             entry = 2 + m if config.share == PLAIN_BLOCKS else queue.shape[0] - 1 - m
             m = ct.gather(queue, entry, check_bounds=False)
@@ -98,7 +103,7 @@ def for_each_tile(
             visit(tile, first, used)
             tile += ct.num_blocks(0)
     elif config.share == EVERY_BLOCK and window is None and not (tiles.bounded or IN_STRIPS):
-        visit(ct.bid(0), 0, ct.num_blocks(0) // across)
+        visit(ct.bid(0), 0, divided(ct.num_blocks(0), across)[0])
     elif ct.bid(0) < used * across:
         visit(ct.bid(0), first, used)
 
