@@ -42,6 +42,8 @@ class Tiles:
     """A block past the used ones ends at once. Each other block waits a little longer to start."""
     shrinks: bool = False
     """A block whose routes fill at most half of it takes a tile of half the height."""
+    by_quarters: bool = False
+    """Where it shrinks, a tile may also have three quarters of the height."""
     streams_scales: bool = False
     """The scales of 4-bit weights are loaded with their steps, and not in bulk ahead of them.
 

@@ -137,12 +137,20 @@ def grouped_gemm(
             span = max(ct.gather(slots, m * BM, check_bounds=False), 0), x.shape[0]
             if edges is not None:
                 span = span[0], ct.gather(edges, 2 * expert + 1)
-        shrinks = tiles.shrinks and config.share != TALL_BLOCKS
+        SHRINKS, HALF, QUARTER = tiles.shrinks and config.share != TALL_BLOCKS, BM // 2, BM // 4
+        LEAST = HALF + QUARTER if tiles.by_quarters else HALF
+
+        def has_more_than(routes: int) -> bool:
+            return ct.gather(slots, m * BM + routes, check_bounds=False) >= 0
+
         # Under a branch in a loop, each tile would build its TMA descriptors for itself.
-        if not shrinks or ct.gather(slots, m * BM + BM // 2, check_bounds=False) >= 0:
-            scheduling.for_each_place(multiply, places, m, expert, span, whole)
+        block = m, expert, span
+        if not SHRINKS or has_more_than(LEAST):
+            scheduling.for_each_place(multiply, places, *block, whole)
+        elif tiles.by_quarters and has_more_than(HALF):
+            scheduling.for_each_place(multiply, places, *block, ((0, HALF), (HALF, QUARTER)))
         else:
-            scheduling.for_each_place(multiply, places, m, expert, span, ((0, BM // 2),))
+            scheduling.for_each_place(multiply, places, *block, ((0, HALF),))
 
     def multiply(
         place: int, m: int, expert: int, span: tuple[int, int], parts: tuple[Part, ...]
@@ -220,10 +228,10 @@ def grouped_gemm(
         for i in ct.static_iter(range(len(parts))):
             acc = format.scaled(at, row, exists, accs[i])
             finish(at, parts[i], routes[i], span, piece, acc if bias is None else acc + terms)
-        if parts[0][1] < BM and activation is not None:  # the next GEMM may read the whole block
+        END = parts[-1][0] + parts[-1][1]
+        if END < BM and activation is not None:  # the next GEMM may read the whole block
             # By TMA, the zeros would go through shared memory, which costs up to 3% of the layer.
-            rest = indices(m * BM + BM // 2, BM // 2)
-            zeros = ct.zeros((BM // 2, width), out.dtype)
+            rest, zeros = indices(m * BM + END, BM - END), ct.zeros((BM - END, width), out.dtype)
             store_rows(out, rest, rest >= 0, n, zeros, config.out_columns)
 
     scheduling.for_each_tile(compute, columns * PIECES, owners, queue, window, half, config, tiles)
