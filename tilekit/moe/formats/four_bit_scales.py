@@ -38,6 +38,8 @@ def realigned(format: Any, plan: Plan, sorting: Sorting, tiles: Tiles, scales: N
 def steps_in_bulk(format: Any, config: GemmConfig, tiles: Tiles) -> int:
     steps = -(-(config.piece or format.k) // tiles.depth)
     most = _PRELOADED_BYTES // (tiles.columns * _step_bytes(format, tiles))
+    if tiles.occupancy == 1 and steps <= 2 * most:
+        most *= 2  # no other block works while this one refills its pipeline after a second load
     return _steps_in_a_tile(format, tiles, min(steps, max(most, -(-steps // _MOST_PRELOADS))))
 
 
