@@ -130,10 +130,13 @@ class Problem:
             return routed_grouped_matmul(routing=routing, input_mode=self.mode, **arrays, **options)
         return expert_layer(routing=routing, activation=self.activation, **arrays, **options)
 
-    def plan(self, machine):
+    def request(self):
         """That of a layer with its routing."""
         operands = Operands(*map((self.arrays | getattr(self, "stacks", {})).get, NAMES[LAYER]))
-        request = layer.check_with_routing(self.ids, self.experts, operands, self.activation)
+        return layer.check_with_routing(self.ids, self.experts, operands, self.activation)
+
+    def plan(self, machine):
+        request = self.request()
         return request.operation.plan(request.tokens, machine)
 
     def leaves(self, wanted=None):

@@ -146,6 +146,10 @@ def test_hoppers_fp8_tiles(per):
     others.append(layer(TOKENS[64], inner=256, per=per, experts=128))
     reports = inspected("sm_90", forward(per=per))
     reports += inspected("sm_90", map(passes.check_forward, others), slice(-2, -1))
+    rounding = layer(8192, per=per, biased=True)
+    wanted = [passes.check_forward(rounding, None, trains) for trains in (False, True)]
+    reports += inspected("sm_90", wanted, slice(1, 2))
+    assert reports[-1].key.constants["config.rounds_out_from"] == "bfloat16"
     exceptions = {} if per == "block" else hopper.GEMM["fp8 input, not scaled along k"]
     gated = [", gated, scaled along k"] * (per == "block")
     after_halves = (f", after halves{k}" for k in ("", ", tiny k", ", long k"))

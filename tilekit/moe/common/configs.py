@@ -73,6 +73,8 @@ class GemmConfig:
     """Its sorted output is in plane order, for 4-bit weights."""
     piece: int = 0
     """Unless it is 0, a tile has only so much of k, and `out` a float32 row for each such piece."""
+    rounds_out_from: str = ""
+    """Unless it is empty, results of this dtype are stored as the format rounds its rows."""
 
     @property
     def pieces(self) -> int:

@@ -119,6 +119,15 @@ class Format:
         """
         return x, None, routes_per_row
 
+    @property
+    def rounded_columns(self) -> int:
+        """Where `prepare_rows` rounds the rows, so many of their columns share a scale."""
+        return 0
+
+    def rounded_rows(self, plan: Plan, name: str, height: int, k: int) -> tuple[Named, Named]:
+        """Workspaces for such rows and for their scales, which `store_rounded` may fill."""
+        raise NotImplementedError
+
     def prepare_scales(
         self, plan: Plan, sorting: Sorting, tiles: Tiles, scales: tuple[Named, ...], *shape: int
     ) -> tuple[tuple[Named | None, ...], Named | None]:
@@ -205,6 +214,10 @@ class Format:
     def scaled(self, at: GemmTile, row: Any, exists: Any, acc: Sums) -> ct.Tile:
         """The finished sums, with any scales that do not vary along k."""
         return acc
+
+    def store_rounded(self, out: ct.Array, scales: ct.Array, m: int, n: int, rows: ct.Tile) -> None:
+        """`rows` has `rounded_columns`, and is tile (`m`, `n`) of `out`."""
+        raise NotImplementedError
 
     # In the matrix-vector kernels
 

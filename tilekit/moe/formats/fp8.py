@@ -120,6 +120,13 @@ class Fp8(Format):
         return fp8_rounding.round_rows(plan, sorting, x, routes_per_row)
 
     @property
+    def rounded_columns(self) -> int:
+        return GROUP * self.rounds_input
+
+    def rounded_rows(self, plan: Plan, name: str, height: int, k: int) -> tuple[Named, Named]:
+        return fp8_rounding.workspaces(plan, name, height, k)
+
+    @property
     def traits(self) -> tuple[str, ...]:
         along_k, rounded = ["scaled along k"] * bool(self.column_stride), ["fp8 input"]
         return "fp8 weights", *along_k, *rounded * self.rounds_input
@@ -167,6 +174,11 @@ class Fp8(Format):
             scale = self._load_scales(at.scales[0], at.expert, row, 0, live)
             sums = sums * (at.by_column(scale) if self.row_stride != 0 else scale)
         return sums
+
+    def store_rounded(self, out: ct.Array, scales: ct.Array, m: int, n: int, rows: ct.Tile) -> None:
+        values, scale = fp8_rounding.rounded(rows, out.dtype)
+        ct.store(out, (m, n), values)
+        ct.store(scales, (n, m), scale.reshape((1, -1)), allow_tma=False)
 
     def load_runs(self, at: VectorRows, run: ct.Tile) -> Runs:
         scales: tuple[ct.Tile, ...] = ()

@@ -95,7 +95,7 @@ def round_rows(
     is_sorted = routes_per_row == SORTED or sorting.rows > _MOST_GATHERED_ROWS
     rows = height
     height = sorting.slots if is_sorted else height
-    (values, scales), (groups, together) = _workspaces(plan, x, height, k), _groups(k)
+    (values, scales), (groups, together) = workspaces(plan, x, height, k), _groups(k)
     if is_sorted and routes_per_row > 1:
         # A block for each few rows, and then one for the padding of each block of slots.
         count = -(-rows // _SPREAD_ROWS) + sorting.blocks
@@ -114,7 +114,7 @@ def round_rows(
 def round_half(plan: Plan, sorting: Sorting, x: Named, half: int) -> tuple[Named, Named, int]:
     """As `round_rows`, for one half of the blocks of sorted rows."""
     height, k = plan.arrays[x].shape
-    (values, scales), (groups, together) = _workspaces(plan, "halves", height, k), _groups(k)
+    (values, scales), (groups, together) = workspaces(plan, "halves", height, k), _groups(k)
     together = together if groups > _FEW_GROUPS else 1
     grid = halves.most_blocks(sorting.blocks, half), groups // together
     constants = k, sorting.rows, together
@@ -122,7 +122,7 @@ def round_half(plan: Plan, sorting: Sorting, x: Named, half: int) -> tuple[Named
     return values, scales, SORTED
 
 
-def _workspaces(plan: Plan, name: str, height: int, k: int) -> tuple[Named, Named]:
+def workspaces(plan: Plan, name: str, height: int, k: int) -> tuple[Named, Named]:
     values = plan.workspace(f"{name}_in_fp8", FP8, height, k)
     # A multiple of 16, or the token count would show in the key.
     shape = -(-k // GROUP), -(-height // 16) * 16
@@ -147,7 +147,7 @@ def _scale_for(largest: ct.Tile) -> ct.Tile:
     return max(largest / _LARGEST, _LEAST_SCALE)
 
 
-def _rounded(groups: ct.Tile, dtype: ct.DType) -> tuple[ct.Tile, ct.Tile]:
+def rounded(groups: ct.Tile, dtype: ct.DType) -> tuple[ct.Tile, ct.Tile]:
     """Each row in FP8, and its scale."""
     own = groups.astype(ct.float32)
     scale = _scale_for(ct.max(ct.abs(own), axis=1, keepdims=True))
@@ -160,13 +160,13 @@ def _store(
     row: ct.Tile,
     live: ct.Tile,
     group: int,
-    rounded: tuple[ct.Tile, ct.Tile],
+    group_in_fp8: tuple[ct.Tile, ct.Tile],
     K: int,
 ) -> None:
     offsets, mask = segments(row.astype(ct.int64), live, group, GROUP, K)
-    values.get_raw_memory().store_offset(in_eights(offsets), rounded[0], mask=mask)
+    values.get_raw_memory().store_offset(in_eights(offsets), group_in_fp8[0], mask=mask)
     at = ct.astype(group, ct.int64) * scales.shape[1] + row[:, None]
-    scales.get_raw_memory().store_offset(at, rounded[1], mask=live[:, None])
+    scales.get_raw_memory().store_offset(at, group_in_fp8[1], mask=live[:, None])
 
 
 def _copy_rounded(
@@ -185,7 +185,7 @@ def _copy_rounded(
         load_rows(x, source, live, first + i, GROUP, K) for i in ct.static_iter(range(GROUPS))
     )
     for i in ct.static_iter(range(GROUPS)):
-        _store(values, scales, row, exists, first + i, _rounded(groups[i], values.dtype), K)
+        _store(values, scales, row, exists, first + i, rounded(groups[i], values.dtype), K)
 
 
 @tile_kernel(do_not_specialize=("slots", "owners"), num_worker_warps=4)
@@ -265,7 +265,7 @@ def quantize_and_spread(
         row = indices(tile * ROWS, ROWS)
         live = row < x.shape[0]
         groups = tuple(
-            _rounded(load_rows(x, row, live, first + i, GROUP, K), values.dtype)
+            rounded(load_rows(x, row, live, first + i, GROUP, K), values.dtype)
             for i in ct.static_iter(range(GROUPS))
         )
         places = tuple(ct.gather(positions, row * TOP_K + j) for j in ct.static_iter(range(TOP_K)))
@@ -275,7 +275,7 @@ def quantize_and_spread(
     elif block < ct.gather(owners, owners.shape[0] - 1):
         slot = indices(block * BLOCK_ROWS, BLOCK_ROWS)
         filled = ct.sum((ct.gather(slots, slot) >= 0).astype(ct.int32))
-        zeros = _rounded(ct.zeros((ROWS, GROUP), x.dtype), values.dtype)
+        zeros = rounded(ct.zeros((ROWS, GROUP), x.dtype), values.dtype)
         for step in range(filled // ROWS, BLOCK_ROWS // ROWS):
             rank = indices(step * ROWS, ROWS)
             for i in ct.static_iter(range(GROUPS)):

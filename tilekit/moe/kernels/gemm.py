@@ -4,7 +4,15 @@ import cuda.tile as ct
 
 from ...compiler import frontend
 from ...kernel import tile_kernel
-from ..common.addressing import ZERO, divided, indices, load_floats, segments, store_rows
+from ..common.addressing import (
+    ZERO,
+    divided,
+    indices,
+    load_floats,
+    segments,
+    side_by_side,
+    store_rows,
+)
 from ..common.configs import CONTIGUOUS, SORTED, TALL_BLOCKS, TALL_ROWS, GemmConfig, Tiles
 from ..common.planes import in_planes, store_in_planes
 from ..formats import Format
@@ -36,6 +44,7 @@ def grouped_gemm(
     weight_scales: tuple[ct.Array | None, ...],
     tiled_scales: ct.Array | None,
     out: ct.Array,
+    out_scales: ct.Array | None,
     slots: ct.Array,
     owners: ct.Array,
     queue: ct.Array | None,
@@ -60,6 +69,7 @@ def grouped_gemm(
     scheduling.start(half, config, tiles)
     width = BN // HALVES
     columns = ct.cdiv(config.out_columns, width)
+    DTYPE = ct.static_eval(getattr(ct, config.rounds_out_from, out.dtype))
     # A tile's sides are powers of two, so a tall one is two parts.
     whole = ((0, BM), (BM, TALL_ROWS - BM)) if config.share == TALL_BLOCKS else ((0, BM),)
     end_expert = weights.shape[0]
@@ -100,23 +110,27 @@ def grouped_gemm(
             acc = ct.extract(acc, (which, 0) if SWAP else (0, which), shape)
         return acc.reshape(shape)
 
-    def finish(
-        at: GemmTile, part: Part, route: ct.Tile, span: tuple[int, int], piece: int, acc: ct.Tile
-    ) -> None:
-        m, n, active = at.m, at.n, at.is_active
+    def finish(at: GemmTile, part: Part, route: ct.Tile, acc: ct.Tile) -> ct.Tile:
+        n, active = at.n, at.is_active
         halves = tuple(half_of(acc, i, part[1]) for i in ct.static_iter(range(HALVES)))
         if preactivations is not None:
             for i in ct.static_iter(range(HALVES)):
-                kept = halves[i].astype(out.dtype)
+                kept = halves[i].astype(DTYPE)
                 row = route.astype(ct.int64) * HALVES + i
                 live = route >= 0 if config.out_columns == N else (route >= 0) & (n * width < N)
                 store_rows(preactivations, row, live, n, kept.transpose() if SWAP else kept, N)
         acc = halves[0] if activation is None else activate(halves, activation)
         if route_weights is not None:
             acc = acc * at.by_row(load_floats(route_weights, route, (route >= 0) & active))
-        result = acc.astype(out.dtype).transpose() if SWAP else acc.astype(out.dtype)
+        result = acc.astype(DTYPE).transpose() if SWAP else acc.astype(DTYPE)
         if config.out_columns != N:
             result = ct.where(indices(n * width, width)[None, :] < N, result, 0)
+        return result
+
+    def store(
+        at: GemmTile, part: Part, route: ct.Tile, span: tuple[int, int], piece: int, result: ct.Tile
+    ) -> None:
+        m, n = at.m, at.n
         if config.out_in_planes and width < config.period:
             row = indices(m * BM + part[0], part[1])
             store_in_planes(out, row, n, result, config.out_columns, config.period)
@@ -145,16 +159,28 @@ def grouped_gemm(
 
         # Under a branch in a loop, each tile would build its TMA descriptors for itself.
         block = m, expert, span
-        if not SHRINKS or has_more_than(LEAST):
+        if out_scales is not None:
+            scheduling.for_each_place(multiply_and_round, places, *block)
+        elif not SHRINKS or has_more_than(LEAST):
             scheduling.for_each_place(multiply, places, *block, whole)
         elif tiles.by_quarters and has_more_than(HALF):
             scheduling.for_each_place(multiply, places, *block, ((0, HALF), (HALF, QUARTER)))
         else:
             scheduling.for_each_place(multiply, places, *block, ((0, HALF),))
 
+    def multiply_and_round(place: int, m: int, expert: int, span: tuple[int, int]) -> None:
+        """The tiles whose results share their scales."""
+        COUNT = format.rounded_columns // width
+        held = tuple(ct.zeros((BM, width), DTYPE) for _ in ct.static_iter(range(COUNT)))
+        # Unrolled, each tile would have a pipeline of its own, and too little memory for it.
+        for i in range(COUNT + (ct.bid(0) >> 31)):
+            held = *held[1:], multiply(place * COUNT + i, m, expert, span, whole)
+        format.store_rounded(out, out_scales, m, place, side_by_side(held))
+
     def multiply(
         place: int, m: int, expert: int, span: tuple[int, int], parts: tuple[Part, ...]
-    ) -> None:
+    ) -> ct.Tile:
+        """Gives the last part's results. They are stored here, unless they are to be rounded."""
         piece, n = divided(place, columns) if PIECES > 1 else (0, place)
         active = (expert >= 0) & (expert < end_expert)
         if config.out_columns != N:
@@ -227,11 +253,15 @@ def grouped_gemm(
         terms = load_terms() if is_tight else terms
         for i in ct.static_iter(range(len(parts))):
             acc = format.scaled(at, row, exists, accs[i])
-            finish(at, parts[i], routes[i], span, piece, acc if bias is None else acc + terms)
+            result = finish(at, parts[i], routes[i], acc if bias is None else acc + terms)
+            if out_scales is None:
+                store(at, parts[i], routes[i], span, piece, result)
         END = parts[-1][0] + parts[-1][1]
         if END < BM and activation is not None:  # the next GEMM may read the whole block
             # By TMA, the zeros would go through shared memory, which costs up to 3% of the layer.
             rest, zeros = indices(m * BM + END, BM - END), ct.zeros((BM - END, width), out.dtype)
             store_rows(out, rest, rest >= 0, n, zeros, config.out_columns)
+        return result
 
-    scheduling.for_each_tile(compute, columns * PIECES, owners, queue, window, half, config, tiles)
+    ACROSS = columns * PIECES if out_scales is None else N // format.rounded_columns
+    scheduling.for_each_tile(compute, ACROSS, owners, queue, window, half, config, tiles)

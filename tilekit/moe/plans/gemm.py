@@ -48,6 +48,9 @@ class Product(NamedTuple):
     preactivations: Named | None = None
     out_in_planes: bool = False
     piece: int = 0
+    x_scales: Named | None = None
+    """With them, the GEMM before this one has rounded `x` already."""
+    out_scales: Named | None = None
 
 
 def spread(
@@ -63,8 +66,12 @@ def spread(
 
 def spread_gemm(plan: Plan, gemm: Gemm, blocks: int) -> tuple[TileKernel, Tiles, int]:
     """As `spread`, for a launch that multiplies at most so many blocks of slots."""
-    count = blocks * -(-gemm.problem.height // gemm.tiles.columns) * gemm.config.pieces
-    kernel, tiles, grid = spread(plan, grouped_gemm, gemm.tiles, count)
+    tiles, span = gemm.tiles, gemm.tiles.columns
+    if gemm.config.rounds_out_from:
+        span = gemm.format.rounded_columns * gemm.config.halves
+        tiles = replace(tiles, columns=min(tiles.columns, span))
+    count = blocks * -(-gemm.problem.height // span) * gemm.config.pieces
+    kernel, tiles, grid = spread(plan, grouped_gemm, tiles, count)
     if takes_strips(gemm.config, tiles):
         is_one_wave = gemm.config.share == EVERY_BLOCK and blocks <= _FEW_BLOCKS
         grid = max(blocks, grid if is_one_wave else min(count, _WAVES_OF_STRIPS * grid))
@@ -92,12 +99,13 @@ def prepare(
     (_, rows, blocks, has_queue), stack, format = plan.sorting, product.stack, product.stack.format
     n, as_stored = _columns_and_axes(stack, product.activation)
     values, scales = format.arrays(plan, stack, *as_stored)
-    x, x_scales, per_row = format.prepare_rows(
-        plan, plan.sorting, product.x, product.routes_per_row, half
-    )
+    x, x_scales, per_row = product.x, product.x_scales, product.routes_per_row
+    if not x_scales:
+        x, x_scales, per_row = format.prepare_rows(plan, plan.sorting, x, per_row, half)
     k = plan.arrays[x].shape[1]  # which may be padded now
     layout = n, k, per_row, product.sorted_out, product.activation, stack.transposed, rows
-    config = GemmConfig(*layout, share, product.out_in_planes, product.piece)
+    rounds_out_from = plan.arrays[product.x].dtype if product.out_scales else ""
+    config = GemmConfig(*layout, share, product.out_in_planes, product.piece, rounds_out_from)
     facts = format, blocks, product.preactivations is not None, plan.arrays[product.out].dtype
     tall = Problem.of(replace(config, share=TALL_BLOCKS), *facts)
     may_queue = has_queue and not window and share == EVERY_BLOCK
@@ -111,7 +119,7 @@ def prepare(
     problems = [Problem.of(replace(config, share=own), *facts) for own in shares]
     chosen = [_tiles_for(plan, problem, format) for problem in problems]
     weights = values, *format.prepare_scales(plan, plan.sorting, chosen[0], scales, *as_stored)
-    arrays = x, x_scales, *weights, product.out, *tables, *epilogue
+    arrays = x, x_scales, *weights, product.out, product.out_scales, *tables, *epilogue
     found = []
     for own, problem, tiles in zip(shares, problems, chosen, strict=True):
         most = min(blocks // 2, plan.experts + 1) if own == TALL_BLOCKS else blocks

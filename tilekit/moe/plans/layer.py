@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 from ... import symbolic
 from ...core.backend import LARGEST_GRID
 from ...errors import ArgumentError
-from ...ops.plan import Named, Spec
+from ...ops.plan import HOPPER, HOPPER_MULTIPROCESSORS, Named, Spec
 from ...ops.running import Request
 from ..activation import SWIGLU, Activation, is_finite
 from ..common import checks, planes
-from ..common.configs import ALIGNED, SORTED, VectorConfig, count_pieces
+from ..common.configs import ALIGNED, FULL_ROWS, SORTED, VectorConfig, count_pieces
 from ..common.sorting import Sorting
 from ..formats import Stack
 from ..kernels import vectors
@@ -26,6 +26,9 @@ _CACHED_WEIGHTS = 64 << 20
 """With no more to multiply, launches cost more than reading some of them twice."""
 _MOST_NARROW_WEIGHTS = 512 << 20, 96 << 20
 """For one or two tokens, and for more. Without tensor cores, these are bound by instructions."""
+_LEAST_ROUNDING_COLUMNS, _MOST_HIDDEN_PER_INNER = 2048 * HOPPER_MULTIPROCESSORS, 8
+"""A GEMM that rounds takes two tiles in turn. So its last wave is longer, and it reads its rows
+twice, which must stay in L2 meanwhile."""
 
 
 def check(call: Call, out: Any, for_training: bool) -> Request:
@@ -98,7 +101,11 @@ class Layer(RoutedOperation):
 
     def tier(self, tokens: int) -> tuple[int, ...]:
         sorting = Sorting.of(tokens * self.top_k, self.experts)
-        return *super().tier(tokens), *overlap.Tier.of(sorting, *self.stacks)
+        return (
+            *super().tier(tokens),
+            *overlap.Tier.of(sorting, *self.stacks),
+            self._suits_rounding_in_gemm(sorting),
+        )
 
     def _preactivations(self, plan: RoutedPlan) -> Named:
         """In route order, which has no padding to keep."""
@@ -164,6 +171,18 @@ class Layer(RoutedOperation):
         scales = plan.array("route_weights", self.route_weights_dtype, tokens, self.top_k)
         return scales, plan.array("out", self.out, tokens, self.down_weights.shape[1])
 
+    def _suits_rounding_in_gemm(self, sorting: Sorting) -> bool:
+        """Whether the first GEMM should round its results for the second, which saves a pass."""
+        (_, height, hidden), inner = self.gate_up_weights.shape, self.down_weights.shape[2]
+        first, second = (stack.format.rounded_columns for stack in self.stacks)
+        return (
+            0 < first == second
+            and not inner % second
+            and sorting.rows == FULL_ROWS
+            and sorting.blocks * height > _LEAST_ROUNDING_COLUMNS
+            and hidden <= _MOST_HIDDEN_PER_INNER * inner
+        )
+
     def _as_matrices(self, plan: RoutedPlan, tokens: int) -> None:
         (_, width, inner), hidden = self.down_weights.shape, self.gate_up_weights.shape[2]
         (gate_up, down), sorting = self.stacks, plan.sorting
@@ -174,7 +193,13 @@ class Layer(RoutedOperation):
         piece = 0 if stays_sorted else overlap.piece_of_k(plan, gate_up, down)
         pieces = count_pieces(columns, piece)
         height = sorting.slots if stays_sorted else sorting.routes * pieces
-        activated = plan.workspace("activated", self.input.dtype, sorting.slots, columns)
+        activated_scales = None
+        if plan.machine.architecture == HOPPER and self._suits_rounding_in_gemm(sorting):
+            activated, activated_scales = down.format.rounded_rows(
+                plan, "activated", sorting.slots, inner
+            )
+        else:
+            activated = plan.workspace("activated", self.input.dtype, sorting.slots, columns)
         rows = plan.workspace("rows", "float32" if piece else self.out.dtype, height, width)
         first = gemm.Product(
             x=plan.array("input", self.input, tokens, hidden),
@@ -186,9 +211,19 @@ class Layer(RoutedOperation):
             activation=self.activation,
             preactivations=self._preactivations(plan) if self.keeps_preactivations else None,
             out_in_planes=in_planes,
+            out_scales=activated_scales,
         )
         bias = plan.optional("down_bias", self.down_bias)
-        second = gemm.Product(activated, down, rows, SORTED, stays_sorted, bias, piece=piece)
+        second = gemm.Product(
+            activated,
+            down,
+            rows,
+            SORTED,
+            stays_sorted,
+            bias,
+            piece=piece,
+            x_scales=activated_scales,
+        )
         if overlap.pays(plan, gate_up, down):
             overlap.launch(plan, first, second)
         else:
