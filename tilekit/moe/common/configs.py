@@ -49,6 +49,8 @@ class Tiles:
 
     That frees shared memory, and lets a persistent loop fetch the next tile's weights early.
     """
+    preloaded_kib: int = 16
+    """Of scales in bulk, if that makes few loads. The pipeline runs empty at each of them."""
     merged: bool = False
     """Two unrolled steps of 128 4-bit weights are one load. With four, a kernel may never end."""
 

@@ -17,7 +17,7 @@ from . import scale_words
 from .four_bit_copies import launch_padding
 from .loading import GemmTile
 
-_PRELOADED_BYTES, _MOST_PRELOADS = 16 << 10, 8
+_MOST_PRELOADS = 8
 
 
 def realigned(format: Any, plan: Plan, sorting: Sorting, tiles: Tiles, scales: Named) -> Named:
@@ -37,9 +37,7 @@ def realigned(format: Any, plan: Plan, sorting: Sorting, tiles: Tiles, scales: N
 
 def steps_in_bulk(format: Any, config: GemmConfig, tiles: Tiles) -> int:
     steps = -(-(config.piece or format.k) // tiles.depth)
-    most = _PRELOADED_BYTES // (tiles.columns * _step_bytes(format, tiles))
-    if tiles.occupancy == 1 and steps <= 2 * most:
-        most *= 2  # no other block works while this one refills its pipeline after a second load
+    most = (tiles.preloaded_kib << 10) // (tiles.columns * _step_bytes(format, tiles))
     return _steps_in_a_tile(format, tiles, min(steps, max(most, -(-steps // _MOST_PRELOADS))))
 
 

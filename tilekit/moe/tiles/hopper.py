@@ -83,7 +83,9 @@ GEMM: Table = {
         64: _LOOPING(128, 128, 2, unroll=2),
     },
     "4-bit weights, not gathered, not short k, not many scales": {160: _UNPACKING_128()},
-    "4-bit weights, few scales": {128: _UNPACKING_128(bounded=True, shrinks=True)},
+    "4-bit weights, few scales": {
+        128: _UNPACKING_128(bounded=True, shrinks=True, preloaded_kib=32)
+    },
     "4-bit weights": {
         **dict.fromkeys((16, 32), _LOOPING(64, 128, 4, latency=6)),
         64: _LOOPING(64, 128, 3, latency=6),

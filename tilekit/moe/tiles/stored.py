@@ -31,6 +31,7 @@ _VALID: dict[str, Sequence[int | None]] = {
     "latency": (None, *range(1, 11)),
     "group": range(1, 1025),
     "unroll": (1, 2, 4, 8),
+    "preloaded_kib": (16, 32),
 }
 """The other fields of Tiles are flags."""
 
