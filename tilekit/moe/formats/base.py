@@ -12,7 +12,7 @@ from ...ops.plan import Named, Plan, Spec
 from ..activation import Activation
 from ..common.configs import TALL_BLOCKS, GemmConfig, Tiles
 from ..common.sorting import Sorting
-from .loading import GemmTile, Runs, Sums, VectorRows
+from .loading import GemmTile, Part, Runs, Sums, VectorRows
 
 FORMATS: dict[str, type["Format"]] = {}
 
@@ -207,7 +207,7 @@ class Format:
         return stored
 
     def multiply(
-        self, at: GemmTile, k: int, route: ct.Tile, rows: ct.Tile, w: ct.Tile, acc: Sums
+        self, at: GemmTile, k: int, part: Part, rows: ct.Tile, w: ct.Tile, acc: Sums
     ) -> Sums:
         return at.mma(rows, w, acc)
 

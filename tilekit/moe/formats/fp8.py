@@ -24,7 +24,7 @@ from ..common.sorting import Sorting
 from . import fp8_rounding
 from .base import Format, Stack
 from .fp8_rounding import FP8, GRANULARITIES, GROUP, scales_shape
-from .loading import GemmTile, Runs, Sums, VectorRows, from_e8m0
+from .loading import GemmTile, Part, Runs, Sums, VectorRows, from_e8m0
 
 SCALE_DTYPES = ("float32", *checks.HALF_FLOATS, "float8_e8m0fnu", "uint8")
 _BITS_OF_448, _SAMPLED = 0x7E, 1 << 24
@@ -155,14 +155,14 @@ class Fp8(Format):
         return stored if self.rounds_input else self._widened(at, k, stored).astype(at.x_dtype)
 
     def multiply(
-        self, at: GemmTile, k: int, route: ct.Tile, rows: ct.Tile, w: ct.Tile, acc: Sums
+        self, at: GemmTile, k: int, part: Part, rows: ct.Tile, w: ct.Tile, acc: Sums
     ) -> Sums:
         """The tensor cores add only one step's FP8 products. The steps are added in float32."""
         if not self.rounds_input:
             return at.mma(rows, w, acc)
         sums = self._added_up(at, acc)
         products = at.mma(rows, w, ct.zeros(sums.shape, ct.float32), True)
-        scale = self._scales_of_products(at, k, route)
+        scale = self._scales_of_products(at, k, part)
         if self._defers(at):
             return sums, products, ct.broadcast_to(scale, sums.shape)
         return sums + products * scale
@@ -215,14 +215,14 @@ class Fp8(Format):
     def _added_up(self, at: GemmTile, acc: Sums) -> ct.Tile:
         return acc[0] + acc[1] * acc[2] if self._defers(at) else acc
 
-    def _scales_of_products(self, at: GemmTile, k: int, route: ct.Tile) -> ct.Tile:
+    def _scales_of_products(self, at: GemmTile, k: int, part: Part) -> ct.Tile:
         config = at.config
         if config.routes_per_row == SORTED:
-            index = k, at.m * (config.rows // route.shape[0])
-            scale = ct.load(at.x_scales, index, (1, route.shape[0]), latency=at.tiles.latency)
-            scale = scale.reshape(route.shape)
+            index = k, at.m * (config.rows // part.height) + part.top // part.height
+            scale = ct.load(at.x_scales, index, (1, part.height), latency=at.tiles.latency)
+            scale = scale.reshape((part.height,))
         else:
-            offsets = k * at.x_scales.shape[1] + max(route, 0) // config.routes_per_row
+            offsets = k * at.x_scales.shape[1] + max(part.routes, 0) // config.routes_per_row
             scale = at.x_scales.get_raw_memory().load_offset(offsets)
         scale = at.by_row(scale)
         if self.column_stride != 0:

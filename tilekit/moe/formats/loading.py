@@ -85,6 +85,18 @@ class GemmTile:
 
 
 @dataclass(frozen=True)
+class Part:
+    """Some of a GemmTile's slots, from `top` on. A tile of cuTile's is a power of two high."""
+
+    top: int
+    routes: ct.Tile
+
+    @property
+    def height(self) -> int:
+        return self.routes.shape[0]
+
+
+@dataclass(frozen=True)
 class VectorRows:
     """For each lane, one `row` of one `expert`, and the row of the input that it multiplies."""
 

@@ -2,26 +2,14 @@
 
 import cuda.tile as ct
 
-from ...compiler import frontend
 from ...kernel import tile_kernel
-from ..common.addressing import (
-    ZERO,
-    divided,
-    indices,
-    load_floats,
-    segments,
-    side_by_side,
-    store_rows,
-)
-from ..common.configs import CONTIGUOUS, SORTED, TALL_BLOCKS, TALL_ROWS, GemmConfig, Tiles
-from ..common.planes import in_planes, store_in_planes
+from ..common.addressing import divided, indices, load_floats, side_by_side, store_rows
+from ..common.configs import CONTIGUOUS, TALL_BLOCKS, TALL_ROWS, GemmConfig, Tiles
 from ..formats import Format
-from ..formats.loading import GemmTile, Sums
-from . import scheduling
+from ..formats.loading import GemmTile, Part, Sums
+from . import gemm_rows, scheduling
 from .activations import activate
-
-Part = tuple[int, int]
-"""The first row of a part of a tile, and its number of rows."""
+from .gemm_rows import Span
 
 
 @tile_kernel(
@@ -65,39 +53,17 @@ def grouped_gemm(
     """
     N, K, ROUTES_PER_ROW, activation = config.n, config.k, config.routes_per_row, config.activation
     HALVES, BM, BN, BK = config.halves, config.rows, tiles.columns, tiles.depth
-    SWAP, LATENCY, PIECES = tiles.swap, tiles.latency, config.pieces
+    SWAP, PIECES = tiles.swap, config.pieces
     scheduling.start(half, config, tiles)
     width = BN // HALVES
     columns = ct.cdiv(config.out_columns, width)
     DTYPE = ct.static_eval(getattr(ct, config.rounds_out_from, out.dtype))
-    # A tile's sides are powers of two, so a tall one is two parts.
-    whole = ((0, BM), (BM, TALL_ROWS - BM)) if config.share == TALL_BLOCKS else ((0, BM),)
+    WHOLE = (BM, TALL_ROWS - BM) if config.share == TALL_BLOCKS else (BM,)
     end_expert = weights.shape[0]
     if window is not None:
         first_expert, end_expert = tuple(
             ct.gather(window, i, check_bounds=False) for i in ct.static_iter(range(2, 4))
         )
-
-    def in_slot_order(array: ct.Array, m: int, part: Part, size: int) -> tuple[ct.TiledView, int]:
-        if ct.static_eval(frontend.exporting.get() == "13.2"):  # it has no traversal_steps
-            own = array.slice(0, m * BM + part[0], m * BM + part[0] + part[1])
-            return own.tiled_view((part[1], size), padding_mode=ZERO), 0
-        step = TALL_ROWS - BM if config.share == TALL_BLOCKS else part[1]
-        view = array.tiled_view((part[1], size), padding_mode=ZERO, traversal_steps=(step, size))
-        return view, m * (BM // step) + part[0] // step
-
-    def load_rows(m: int, k: int, part: Part, route: ct.Tile, span: tuple[int, int]) -> ct.Tile:
-        if ROUTES_PER_ROW == CONTIGUOUS:
-            if ct.static_eval(frontend.exporting.get() == "13.2"):
-                return ct.load(x.slice(0, *span), (0, k), (part[1], BK), padding_mode=ZERO)
-            # It runs on into the next expert's rows, whose results are not stored.
-            rows = x.tiled_view((part[1], BK), padding_mode=ZERO, traversal_steps=(1, BK))
-            return rows.load((span[0], k), latency=LATENCY)
-        if ROUTES_PER_ROW == SORTED:
-            view, row = in_slot_order(x, m, part, BK)
-            return view.load((row, k), latency=LATENCY)
-        offsets, mask = segments(max(route, 0) // ROUTES_PER_ROW, route >= 0, k, BK, K)
-        return x.get_raw_memory().load_offset(offsets, mask=mask, latency=LATENCY)
 
     def half_of(acc: ct.Tile, which: int, rows: int) -> ct.Tile:
         """The gates or the ups."""
@@ -110,9 +76,9 @@ def grouped_gemm(
             acc = ct.extract(acc, (which, 0) if SWAP else (0, which), shape)
         return acc.reshape(shape)
 
-    def finish(at: GemmTile, part: Part, route: ct.Tile, acc: ct.Tile) -> ct.Tile:
-        n, active = at.n, at.is_active
-        halves = tuple(half_of(acc, i, part[1]) for i in ct.static_iter(range(HALVES)))
+    def finish(at: GemmTile, part: Part, acc: ct.Tile) -> ct.Tile:
+        n, active, route = at.n, at.is_active, part.routes
+        halves = tuple(half_of(acc, i, part.height) for i in ct.static_iter(range(HALVES)))
         if preactivations is not None:
             for i in ct.static_iter(range(HALVES)):
                 kept = halves[i].astype(DTYPE)
@@ -126,24 +92,6 @@ def grouped_gemm(
         if config.out_columns != N:
             result = ct.where(indices(n * width, width)[None, :] < N, result, 0)
         return result
-
-    def store(
-        at: GemmTile, part: Part, route: ct.Tile, span: tuple[int, int], piece: int, result: ct.Tile
-    ) -> None:
-        m, n = at.m, at.n
-        if config.out_in_planes and width < config.period:
-            row = indices(m * BM + part[0], part[1])
-            store_in_planes(out, row, n, result, config.out_columns, config.period)
-        elif config.sorted_out:
-            result = in_planes(result, config.period) if config.out_in_planes else result
-            view, row = in_slot_order(out, m, part, width)
-            view.store((row, n), result)
-        elif edges is not None:
-            if span[0] < span[1]:
-                ct.store(out.slice(0, *span), (0, n), result)
-        else:
-            offsets, mask = segments(route * PIECES + piece, route >= 0, n, width, N)
-            out.get_raw_memory().store_offset(offsets, result, mask=mask)
 
     def compute(m: int, places: scheduling.Places) -> None:
         expert, span = ct.gather(owners, m, check_bounds=False), (0, 0)
@@ -162,25 +110,23 @@ def grouped_gemm(
         if out_scales is not None:
             scheduling.for_each_place(multiply_and_round, places, *block)
         elif not SHRINKS or has_more_than(LEAST):
-            scheduling.for_each_place(multiply, places, *block, whole)
+            scheduling.for_each_place(multiply, places, *block, WHOLE)
         elif tiles.by_quarters and has_more_than(HALF):
-            scheduling.for_each_place(multiply, places, *block, ((0, HALF), (HALF, QUARTER)))
+            scheduling.for_each_place(multiply, places, *block, (HALF, QUARTER))
         else:
-            scheduling.for_each_place(multiply, places, *block, ((0, HALF),))
+            scheduling.for_each_place(multiply, places, *block, (HALF,))
 
-    def multiply_and_round(place: int, m: int, expert: int, span: tuple[int, int]) -> None:
+    def multiply_and_round(place: int, m: int, expert: int, span: Span) -> None:
         """The tiles whose results share their scales."""
         COUNT = format.rounded_columns // width
         held = tuple(ct.zeros((BM, width), DTYPE) for _ in ct.static_iter(range(COUNT)))
         # Unrolled, each tile would have a pipeline of its own, and too little memory for it.
         for i in range(COUNT + (ct.bid(0) >> 31)):
-            held = *held[1:], multiply(place * COUNT + i, m, expert, span, whole)
+            held = *held[1:], multiply(place * COUNT + i, m, expert, span, WHOLE)
         format.store_rounded(out, out_scales, m, place, side_by_side(held))
 
-    def multiply(
-        place: int, m: int, expert: int, span: tuple[int, int], parts: tuple[Part, ...]
-    ) -> ct.Tile:
-        """Gives the last part's results. They are stored here, unless they are to be rounded."""
+    def multiply(place: int, m: int, expert: int, span: Span, HEIGHTS: tuple[int, ...]) -> ct.Tile:
+        """A tile of one or two parts. It gives the last one's results, for any rounding."""
         piece, n = divided(place, columns) if PIECES > 1 else (0, place)
         active = (expert >= 0) & (expert < end_expert)
         if config.out_columns != N:
@@ -188,9 +134,9 @@ def grouped_gemm(
         # With a bias, a strip would spill. So each tile loads its routes anew, and its bias late.
         is_tight = bias is not None and scheduling.takes_strips(config, tiles)
         top = m * BM + (place >> 31 if is_tight else 0)
-        routes = tuple(
-            ct.gather(slots, indices(top + part[0], part[1]), check_bounds=False)
-            for part in ct.static_iter(parts)
+        parts = tuple(
+            Part(first, ct.gather(slots, indices(top + first, height), check_bounds=False))
+            for first, height in ct.static_iter(zip((0, HEIGHTS[0]), HEIGHTS, strict=False))
         )
         at = GemmTile(
             weights,
@@ -206,8 +152,8 @@ def grouped_gemm(
             tiles,
         )
         accs = tuple(
-            format.first_sums(at, (BN, part[1]) if SWAP else (part[1], BN))
-            for part in ct.static_iter(parts)
+            format.first_sums(at, (BN, height) if SWAP else (height, BN))
+            for height in ct.static_iter(HEIGHTS)
         )
         row, exists = at.rows_of_expert(indices(0, BN))
 
@@ -222,7 +168,7 @@ def grouped_gemm(
             accs: tuple[Sums, ...], first: int, COUNT: int, preloaded: ct.Tile | None
         ) -> tuple[Sums, ...]:
             rows = tuple(
-                load_rows(m, first + j, parts[i], routes[i], span)
+                gemm_rows.load(x, at, parts[i], span, first + j)
                 for j in ct.static_iter(range(COUNT))
                 for i in ct.static_iter(range(len(parts)))
             )
@@ -231,7 +177,7 @@ def grouped_gemm(
             for j in ct.static_iter(range(COUNT)):
                 w = format.decode(at, first + j, stored[j], scales[j])
                 accs = tuple(
-                    format.multiply(at, first + j, routes[i], rows[j * len(parts) + i], w, accs[i])
+                    format.multiply(at, first + j, parts[i], rows[j * len(parts) + i], w, accs[i])
                     for i in ct.static_iter(range(len(parts)))
                 )
             return accs
@@ -253,14 +199,11 @@ def grouped_gemm(
         terms = load_terms() if is_tight else terms
         for i in ct.static_iter(range(len(parts))):
             acc = format.scaled(at, row, exists, accs[i])
-            result = finish(at, parts[i], routes[i], acc if bias is None else acc + terms)
+            result = finish(at, parts[i], acc if bias is None else acc + terms)
             if out_scales is None:
-                store(at, parts[i], routes[i], span, piece, result)
-        END = parts[-1][0] + parts[-1][1]
-        if END < BM and activation is not None:  # the next GEMM may read the whole block
-            # By TMA, the zeros would go through shared memory, which costs up to 3% of the layer.
-            rest, zeros = indices(m * BM + END, BM - END), ct.zeros((BM - END, width), out.dtype)
-            store_rows(out, rest, rest >= 0, n, zeros, config.out_columns)
+                gemm_rows.store(out, at, parts[i], None if edges is None else span, piece, result)
+        if activation is not None:  # the next GEMM may read the whole block
+            gemm_rows.clear_after(out, at, parts[-1], width)
         return result
 
     ACROSS = columns * PIECES if out_scales is None else N // format.rounded_columns
