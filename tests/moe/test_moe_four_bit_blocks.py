@@ -149,6 +149,15 @@ def test_blocks_that_are_just_half_full_and_just_more(device, format, rows, opti
     assert torch.equal(problem.check(problem.solve(["input"]))["out"], out)
 
 
+@pytest.mark.parametrize("format", ["mxfp4", pytest.param("nvfp4", marks=EXHAUSTIVE)])
+def test_blocks_that_are_just_three_quarters_full_and_just_more(device, format):
+    ids = torch.arange(5).repeat_interleave(torch.tensor([96, 97, 65, 64, 70]))  # 70 are inactive
+    problem = FourBitProblem(ids[:, None].to(device), 4, 1056, format=format, biased=True)
+    assert problem.plan(Machine.of("sm_90")).gemms[0].tiles.by_quarters
+    with tilekit.sanitize() if device == "cpu" else torch.no_grad():
+        problem.check({"out": problem.call(problem.ids, problem.arrays)})
+
+
 def test_sorted_rows_in_blocks_that_shrink(recorder, device):
     recorder.interprets = True
     torch.manual_seed(0)

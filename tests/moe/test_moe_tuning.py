@@ -59,15 +59,16 @@ def test_a_choice_serves_its_architecture_from_the_cache_or_a_file(tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_stored_fp8_tiles_may_shrink(recorder, device):
-    """Sorted rows have their scales in slot order, of which such a tile reads half."""
+@pytest.mark.parametrize("few", [6, 40])
+def test_stored_fp8_tiles_may_shrink(recorder, device, few):
+    """Sorted rows have their scales in slot order, of which such a tile reads a part."""
     recorder.interprets = True
     problem = Fp8Problem.random(device, 70, hidden=256, inner=128)
     problem.ids[:] = torch.tensor([0, 1])
-    problem.ids[:6, 1] = 2
+    problem.ids[:few, 1] = 2
     keys = "256 x 256, every blocks of 64, gated", "256 x 128, every blocks of 64"
     due = problem.call(problem.ids, problem.arrays)
-    tiles = Tiles(64, 128, 2, 4, swap=True, serial=True, shrinks=True)
+    tiles = Tiles(64, 128, 2, 4, swap=True, serial=True, shrinks=True, by_quarters=few > 32)
     for key in keys:
         traits = "fp8 weights, scaled along k, fp8 input, few blocks"
         stored.keep(f"{key}, {traits}", tiles, "a GPU", "sm_90")
