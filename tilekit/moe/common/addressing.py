@@ -55,11 +55,11 @@ def load_floats(array: ct.Array, offsets: ct.Tile, mask: ct.Tile | None) -> ct.T
     return array.get_raw_memory().load_offset(offsets, mask=mask).astype(ct.float32)
 
 
-def side_by_side(tiles: tuple[ct.Tile, ...]) -> ct.Tile:
-    """A power of two of them. `ct.cat` joins only a pair."""
-    for _ in ct.static_iter(range(len(tiles).bit_length() - 1)):
-        tiles = tuple(ct.cat(tiles[i : i + 2], 1) for i in ct.static_iter(range(0, len(tiles), 2)))
-    return tiles[0]
+def joined(tiles: tuple[ct.Tile, ...]) -> ct.Tile:
+    """Along the last axis. `ct.cat` takes only two."""
+    if len(tiles) == 1:
+        return tiles[0]
+    return ct.cat((joined(tiles[: len(tiles) // 2]), joined(tiles[len(tiles) // 2 :])), -1)
 
 
 def viewed(tile: ct.Tile, dtype: ct.DType) -> ct.Tile:

@@ -3,7 +3,7 @@
 import cuda.tile as ct
 
 from ...kernel import tile_kernel
-from ..common.addressing import divided, indices, load_floats, side_by_side, store_rows
+from ..common.addressing import divided, indices, joined, load_floats, store_rows
 from ..common.configs import CONTIGUOUS, TALL_BLOCKS, TALL_ROWS, GemmConfig, Tiles
 from ..formats import Format
 from ..formats.loading import GemmTile, Part, Sums
@@ -123,7 +123,7 @@ def grouped_gemm(
         # Unrolled, each tile would have a pipeline of its own, and too little memory for it.
         for i in range(COUNT + (ct.bid(0) >> 31)):
             held = *held[1:], multiply(place * COUNT + i, m, expert, span, WHOLE)
-        format.store_rounded(out, out_scales, m, place, side_by_side(held))
+        format.store_rounded(out, out_scales, m, place, joined(held))
 
     def multiply(place: int, m: int, expert: int, span: Span, HEIGHTS: tuple[int, ...]) -> ct.Tile:
         """A tile of one or two parts. It gives the last one's results, for any rounding."""

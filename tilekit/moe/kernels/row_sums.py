@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import cuda.tile as ct
 
-from ..common.addressing import indices, load_floats
+from ..common.addressing import indices, joined, load_floats
 from ..common.configs import ALIGNED
 from ..formats import Format
 from ..formats.loading import Runs, VectorRows
@@ -68,13 +68,13 @@ def sums_by_runs(x: ct.Array, at: VectorRows, format: Format, wait: Callable[[],
         ahead = load(k + 1) if STEPS > 1 else runs
         first = indices(k * RUNS, RUNS) * format.run
         pieces = tuple(load_x(first + i) for i in ct.static_iter(range(0, format.run, ALIGNED)))
-        terms = format.terms_of(_joined(pieces))
+        terms = format.terms_of(joined(pieces))
         sums = tuple(
             sums[i] + _products(parts[i], runs[i], terms, format)
             for i in ct.static_iter(range(PARTS))
         )
         runs = ahead
-    return ct.sum(_joined(sums), axis=1).reshape((LANES * PARTS,))
+    return ct.sum(joined(sums), axis=1).reshape((LANES * PARTS,))
 
 
 def _products(at: VectorRows, runs: Runs, terms: tuple[ct.Tile, ...], format: Format) -> ct.Tile:
@@ -86,12 +86,5 @@ def _products(at: VectorRows, runs: Runs, terms: tuple[ct.Tile, ...], format: Fo
         own += values[i] * terms[i]
     if len(scales):
         factors = tuple(format.scales_of(group)[:, :, None] for group in ct.static_iter(scales))
-        own = ct.sum(own.reshape((*own.shape[:2], len(scales), -1)), axis=3) * _joined(factors)
+        own = ct.sum(own.reshape((*own.shape[:2], len(scales), -1)), axis=3) * joined(factors)
     return ct.sum(own, axis=2, keepdims=True)
-
-
-def _joined(tiles: tuple[ct.Tile, ...]) -> ct.Tile:
-    """Along the last axis. `ct.cat` takes only two."""
-    if len(tiles) == 1:
-        return tiles[0]
-    return ct.cat((_joined(tiles[: len(tiles) // 2]), _joined(tiles[len(tiles) // 2 :])), 2)
