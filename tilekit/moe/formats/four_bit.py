@@ -305,15 +305,17 @@ class FourBit(Format):
 
     def row_scales(self, scales: tuple[ct.Array, ...], expert: int, row: ct.Tile) -> ct.Tile:
         """As float32, where each row has one."""
-        stored = self.load_scales(scales, expert, row, ct.zeros((1,), ct.int32))
+        stored = self.load_scales(
+            scales, expert, min(row, self.height - 1), ct.zeros((1,), ct.int32)
+        )
         return self.scales_of(stored).reshape(row.shape)
 
     def load_scales(
         self, scales: tuple[ct.Array, ...], expert: int, row: Any, group: Any
     ) -> ct.Tile:
-        """As they are stored, [rows, groups]. A row past the last reads the last."""
+        """As they are stored, [rows, groups]."""
         GROUPS, start = self.k // self.group, ct.astype(expert, ct.int64) * self.height
-        start = (start + ct.minimum(row, self.height - 1)) * GROUPS
+        start = (start + row) * GROUPS
         offsets, exists = start[:, None] + group[None, :], (group < GROUPS)[None, :]
         return scales[0].get_raw_memory().load_offset(offsets, mask=exists)
 
@@ -331,7 +333,9 @@ class FourBit(Format):
         codes = words.reshape((ROWS, WORDS, 1)) >> nibble_shifts()
         GROUPS = 1 if self.scales_whole_rows else max(1, shape[1] // self.group)
         row, first = indices(index[0] * ROWS, ROWS), index[1] * shape[1] // self.group
-        own = self.scales_of(self.load_scales(scales, expert, row, indices(first, GROUPS)))
+        own = self.scales_of(
+            self.load_scales(scales, expert, min(row, self.height - 1), indices(first, GROUPS))
+        )
         values = self.values_of(codes).reshape((ROWS, GROUPS, -1)) * own[:, :, None]
         factors = self.factors(scales, expert, row)
         return (values if factors is None else values * factors[:, None, None]).reshape(shape)

@@ -18,7 +18,7 @@ from ...errors import ArgumentError
 from ...ops.plan import Named, Plan, Spec
 from ...support import caller
 from ..common import checks
-from ..common.addressing import indices
+from ..common.addressing import divided, indices
 from ..common.configs import SORTED
 from ..common.sorting import Sorting
 from . import fp8_rounding
@@ -276,7 +276,9 @@ class Fp8(Format):
         """`column` counts scales along a row, and `row` counts weights."""
         offset = expert * self.per_expert
         if self.row_stride != 0:
-            offset = offset + _past_split(row, self.row_split) // self.rows * self.row_stride
+            offset = (
+                offset + divided(_past_split(row, self.row_split), self.rows)[0] * self.row_stride
+            )
         if self.column_stride != 0:
             offset = offset + column * self.column_stride
         mask = None if ct.static_eval(mask is True) else mask

@@ -46,10 +46,7 @@ def sums_by_runs(x: ct.Array, at: VectorRows, format: Format, wait: Callable[[],
     config, LANES, PARTS = at.config, at.row.shape[0], at.config.parts
     RUNS, STEPS = config.depth // format.run, ct.cdiv(config.k, config.depth)
     STRIDE = 2 if config.activation is not None and config.activation.interleaved else 1
-    parts = tuple(
-        replace(at, row=min(at.row + part * STRIDE, at.weights.shape[1] - 1))
-        for part in ct.static_iter(range(PARTS))
-    )
+    parts = tuple(replace(at, row=at.row + i * STRIDE) for i in ct.static_iter(range(PARTS)))
 
     def load(k: int) -> tuple[Runs, ...]:
         run = indices(k * RUNS, RUNS)

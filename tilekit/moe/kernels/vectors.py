@@ -11,7 +11,7 @@ from typing import Any
 import cuda.tile as ct
 
 from ...kernel import tile_kernel
-from ..common.addressing import indices, load_floats
+from ..common.addressing import divided, indices, load_floats
 from ..common.chaining import follow_previous
 from ..common.configs import VectorConfig, power_of_two
 from ..formats import Format
@@ -24,7 +24,7 @@ _VARYING = ("scales", "bias", "owners", "positions")
 
 def _expert_of(route: Any, owners: ct.Array, positions: ct.Array, config: VectorConfig) -> Any:
     slot = ct.gather(positions, route, check_bounds=False)
-    return ct.gather(owners, slot // config.block_rows, check_bounds=False)
+    return ct.gather(owners, divided(slot, config.block_rows)[0], check_bounds=False)
 
 
 def _products(
@@ -62,18 +62,19 @@ def project_and_activate(
     config: ct.Constant[VectorConfig],
 ) -> None:
     """Both outputs have a row for each route."""
-    follow_previous()
     N, ROWS, activation = config.n, config.rows, config.activation
     HALVES = 2 if activation.gated else 1
     # Routes vary fastest, so those of one expert share its weights in L2.
-    route, first = ct.bid(0) % positions.shape[0], ct.bid(0) // positions.shape[0] * ROWS
+    group, route = divided(ct.bid(0), positions.shape[0])
+    first, token = group * ROWS, divided(route, config.top_k)[0]
+    follow_previous()
     expert = _expert_of(route, owners, positions, config)
 
     def rows_of(lane: ct.Tile) -> VectorRows:
         half, column = lane // ROWS, first + lane % ROWS
         row = column * 2 + half if activation.interleaved else column + half * N
         live = ct.broadcast_to(expert < weights.shape[0], lane.shape)
-        return VectorRows(weights, scales, expert, row, route // config.top_k, live, config)
+        return VectorRows(weights, scales, expert, row, token, live, config)
 
     lane = indices(0, HALVES * ROWS)
     result = _products(x, rows_of(lane), rows_of, bias, format, lambda: None)
@@ -101,7 +102,8 @@ def project_and_sum(
     """`x` has a row for each route, and `out` one for each token."""
     N, ROWS, TOP_K = config.n, config.rows, config.top_k
     CHOICES = ct.static_eval(power_of_two(TOP_K))
-    token, first = ct.bid(0) % out.shape[0], ct.bid(0) // out.shape[0] * ROWS
+    group, token = divided(ct.bid(0), out.shape[0])
+    first = group * ROWS
 
     def rows_of(lane: ct.Tile) -> VectorRows:
         route, row = token * TOP_K + min(lane // ROWS, TOP_K - 1), first + lane % ROWS
