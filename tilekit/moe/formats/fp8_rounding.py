@@ -150,8 +150,10 @@ def _scale_for(largest: ct.Tile) -> ct.Tile:
 def rounded(groups: ct.Tile, dtype: ct.DType) -> tuple[ct.Tile, ct.Tile]:
     """Each row in FP8, and its scale."""
     own = groups.astype(ct.float32)
-    scale = _scale_for(ct.max(ct.abs(own), axis=1, keepdims=True))
-    return (own * (1 / scale)).astype(dtype), scale
+    largest = ct.max(ct.abs(own), axis=1, keepdims=True)
+    # Padding is zeros, and a division of zero takes the slow path.
+    scale = _scale_for(ct.where(largest == 0, _LARGEST, largest))
+    return (own * (1 / scale)).astype(dtype), ct.where(largest == 0, _LEAST_SCALE, scale)
 
 
 def _store(
