@@ -3,6 +3,9 @@
 That hides the launch latency, which is much of a decoding step's time. A kernel lets the next one
 start only after its own wait, so all but the last kernel before that one have ended by then. Only
 a kernel that prepares a GEMM's arrays may do so earlier, since the GEMM comes next and expects it.
+
+A call's first kernel writes nothing before its wait. Its workspaces may be those that the call
+before it has just freed, and whose last kernel still runs.
 """
 
 import cuda.tile as ct
