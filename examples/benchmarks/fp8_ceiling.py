@@ -20,16 +20,21 @@ def gemm(a, b, a_scales, b_scales, out, BN: Int, LATENCY: Int):
     for tile in range(ct.bid(0), out.shape[0] // STEP * columns, ct.num_blocks(0)):
         m = tile // (TOGETHER * columns) * TOGETHER + tile % TOGETHER
         n, acc = tile // TOGETHER % columns, ct.zeros((STEP, BN), ct.float32)
+        products = scales = acc
         for k in range(a.shape[1] // STEP):
             left = ct.load(a, (m, k), (STEP, STEP), latency=LATENCY)
             right = ct.load(b, (n, k), (BN, STEP), latency=LATENCY).transpose()
             if a_scales is None:
                 acc = ct.mma(left, right, acc, use_fast_acc=True)
             else:
-                zeros = ct.where(ct.bid(0) < 0, acc, 0.0)  # or two steps overlap, and spill
-                scales = ct.load(a_scales, (k, m), (1, STEP), latency=LATENCY).reshape((STEP, 1))
-                scales *= ct.gather(b_scales, (n * BN // STEP, k), check_bounds=False)
-                acc += ct.mma(left, right, zeros, use_fast_acc=True) * scales
+                # Added a step late, the products are not waited for until then.
+                acc += products * scales
+                products = ct.mma(left, right, ct.zeros(acc.shape, ct.float32), use_fast_acc=True)
+                by_row = ct.load(a_scales, (k, m), (1, STEP), latency=LATENCY).reshape((STEP, 1))
+                by_block = ct.gather(b_scales, (n * BN // STEP, k), check_bounds=False)
+                scales = ct.broadcast_to(by_row * by_block, acc.shape)
+        if a_scales is not None:
+            acc += products * scales
         ct.store(out, (m, n), acc.astype(out.dtype))
 
 
