@@ -73,7 +73,7 @@ def candidates(gemm: Gemm) -> list[Tiles]:
                 warps=warps,
                 swap=swap,
                 persistent=persistent,
-                latency=None,
+                latency=shipped.latency if shipped.serial else None,  # or it would not pipeline
                 merged=False,  # some merged tiles never end, so only shipped ones are tried
                 chained=config.rows <= 64 and not persistent,
             )
