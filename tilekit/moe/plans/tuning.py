@@ -74,6 +74,7 @@ def candidates(gemm: Gemm) -> list[Tiles]:
                 swap=swap,
                 persistent=persistent,
                 latency=shipped.latency if shipped.serial else None,  # or it would not pipeline
+                shrinks=shipped.shrinks and not persistent,  # a branch slows a loop down
                 merged=False,  # some merged tiles never end, so only shipped ones are tried
                 chained=config.rows <= 64 and not persistent,
             )
