@@ -155,7 +155,8 @@ def test_blocks_that_are_just_three_quarters_full_and_just_more(device, format):
     problem = FourBitProblem(ids[:, None].to(device), 4, 1056, format=format, biased=True)
     assert problem.plan(Machine.of("sm_90")).gemms[0].tiles.by_quarters
     with tilekit.sanitize() if device == "cpu" else torch.no_grad():
-        problem.check({"out": problem.call(problem.ids, problem.arrays)})
+        out = problem.call(problem.ids, problem.arrays)
+    problem.check({"out": out})
 
 
 def test_sorted_rows_in_blocks_that_shrink(recorder, device):
