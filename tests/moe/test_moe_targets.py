@@ -197,6 +197,8 @@ def test_hoppers_4_bit_tiles():
     biased = layer(TOKENS[32], 7168, 256, "int4", biased=True)
     reports = inspected("sm_90", wanted)
     reports += inspected("sm_90", [passes.check_forward(biased)], slice(-2, -1))
+    shrinking = layer(TOKENS[128], 1024, 256, "mxfp4")
+    reports += inspected("sm_90", [passes.check_forward(shrinking)], slice(1, 2))
     tables = (own for when, own in hopper.GEMM.items() if when.startswith(("4-bit", "nvfp4")))
     due = {tiles for own in tables for tiles in own.values()}
     assert entries_used(reports, due) == due
