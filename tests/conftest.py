@@ -38,6 +38,19 @@ def nothing_stored():
 
 
 @pytest.fixture
+def replan(monkeypatch):
+    """Replaces a rule that plans follow, and forgets the plans that were made without it."""
+
+    def patch(module, name, value):
+        monkeypatch.setattr(module, name, value)
+        operation._kept_plans.cache_clear()
+        choices.generation[0] += 1
+
+    yield patch
+    operation._kept_plans.cache_clear()
+
+
+@pytest.fixture
 def python(tmp_path):
     """Runs a script, or command-line arguments, in a new interpreter inside tmp_path."""
 

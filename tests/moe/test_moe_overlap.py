@@ -20,27 +20,22 @@ from tilekit.moe import Fp8Weights, MoeRouting, expert_layer
 from tilekit.moe.common.configs import AFTER_HALVES, EVERY_BLOCK, ONE_HALF, Tiles
 from tilekit.moe.plans import overlap
 from tilekit.moe.tiles import shipped
-from tilekit.ops import operation
 from tilekit.ops.plan import Machine
-from tilekit.tuning import choices
 
 EXHAUSTIVE = pytest.mark.exhaustive
 
 
 @pytest.fixture
-def plan_as(monkeypatch):
+def plan_as(replan):
     """Gives small layers the plans of large ones."""
 
     def choose(overlaps, piece=0, tiles=None):
-        monkeypatch.setattr(overlap, "pays", lambda *_: overlaps)
-        monkeypatch.setattr(overlap, "piece_of_k", lambda *_: piece)
+        replan(overlap, "pays", lambda *_: overlaps)
+        replan(overlap, "piece_of_k", lambda *_: piece)
         if tiles:
-            monkeypatch.setattr(shipped, "for_gemm", lambda *_: tiles)
-        operation._kept_plans.cache_clear()
-        choices.generation[0] += 1
+            replan(shipped, "for_gemm", lambda *_: tiles)
 
-    yield choose
-    operation._kept_plans.cache_clear()
+    return choose
 
 
 def sanitized(problem):

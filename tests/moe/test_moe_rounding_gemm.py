@@ -1,5 +1,7 @@
 """A layer's first GEMM where it rounds its own results to FP8 for the second."""
 
+from functools import partial
+
 import pytest
 import torch
 from moe_problems import ACTIVATIONS, Fp8Problem, assert_same_bits
@@ -9,24 +11,15 @@ from tilekit.moe import Activation
 from tilekit.moe.common.configs import Tiles
 from tilekit.moe.plans import layer
 from tilekit.moe.tiles import shipped
-from tilekit.ops import operation
 from tilekit.ops.plan import Machine
-from tilekit.tuning import choices
 
 EXHAUSTIVE = pytest.mark.exhaustive
 
 
 @pytest.fixture
-def rounds_from(monkeypatch):
+def rounds_from(replan):
     """Lets small layers round as large ones do, from so many columns of the first GEMM."""
-
-    def choose(columns):
-        monkeypatch.setattr(layer, "_LEAST_ROUNDING_COLUMNS", columns)
-        operation._kept_plans.cache_clear()
-        choices.generation[0] += 1
-
-    yield choose
-    operation._kept_plans.cache_clear()
+    return partial(replan, layer, "_LEAST_ROUNDING_COLUMNS")
 
 
 def rounds_in_its_gemm(plan):
@@ -44,12 +37,10 @@ def rounds_in_its_gemm(plan):
     ],
     ids=["biased", "fp16", "not gated", "narrow tiles", "wide tiles"],
 )
-def test_rounding_in_the_gemm_changes_no_bit(rounds_from, monkeypatch, device, options, tiles):
+def test_rounding_in_the_gemm_changes_no_bit(rounds_from, replan, device, options, tiles):
     """Some routes are inactive, and two experts overflow their blocks."""
     if tiles:
-        monkeypatch.setattr(
-            shipped, "for_gemm", lambda _, own: tiles if own.share != "tall" else None
-        )
+        replan(shipped, "for_gemm", lambda _, own: tiles if own.share != "tall" else None)
     problem = Fp8Problem.random(device, 190, 2, 3, hidden=256, inner=256, **options)
     rounds_from(2**31)
     due = problem.solve(["input", "route_weights"])
