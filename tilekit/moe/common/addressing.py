@@ -18,6 +18,11 @@ def divided(count: int, size: int) -> tuple[int, int]:
     return quotient, count - quotient * size
 
 
+def hidden_zero() -> int:
+    """tileiras cannot tell that it is 0, so it draws no conclusions from what this is added to."""
+    return ct.bid(0) >> 31
+
+
 def row_group() -> int:
     """Which rows this block has, in a grid from `tall_grid`. It may be past the last."""
     return ct.bid(2) * ct.num_blocks(1) + ct.bid(1)

@@ -13,7 +13,7 @@ from ...ops.operation import Operation
 from ...ops.plan import Named, Plan, Spec
 from ...ops.running import Request, Runner
 from ..common import checks, halves
-from ..common.addressing import ZERO, Int, indices, load_rows, segments
+from ..common.addressing import ZERO, Int, hidden_zero, indices, load_rows, segments
 from ..common.chaining import follow_previous, let_next_start, wait_for_previous
 from ..common.configs import CONTIGUOUS, SORTED
 from ..common.sorting import BLOCK_TABLES, Sorting
@@ -140,7 +140,7 @@ def in_eights(offsets: ct.Tile) -> ct.Tile:
 
     A thread so has 8 FP8 elements, as it has 8 of a 16-bit tile, and none goes to another thread.
     """
-    return offsets + (ct.bid(0) >> 31) * 8
+    return offsets + hidden_zero() * 8
 
 
 def _scale_for(largest: ct.Tile) -> ct.Tile:

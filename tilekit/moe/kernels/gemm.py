@@ -3,7 +3,7 @@
 import cuda.tile as ct
 
 from ...kernel import tile_kernel
-from ..common.addressing import divided, indices, joined, load_floats, store_rows
+from ..common.addressing import divided, hidden_zero, indices, joined, load_floats, store_rows
 from ..common.configs import CONTIGUOUS, TALL_BLOCKS, TALL_ROWS, GemmConfig, Tiles
 from ..formats import Format
 from ..formats.loading import GemmTile, Part, Sums
@@ -121,7 +121,7 @@ def grouped_gemm(
         COUNT = format.rounded_columns // width
         held = tuple(ct.zeros((BM, width), DTYPE) for _ in ct.static_iter(range(COUNT)))
         # Unrolled, each tile would have a pipeline of its own, and too little memory for it.
-        for i in range(COUNT + (ct.bid(0) >> 31)):
+        for i in range(COUNT + hidden_zero()):
             held = *held[1:], multiply(place * COUNT + i, m, expert, span, WHOLE)
         format.store_rounded(out, out_scales, m, place, joined(held))
 
