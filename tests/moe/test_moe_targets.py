@@ -13,7 +13,8 @@ from tilekit.core.modes import TARGETS
 from tilekit.inspection import inspect
 from tilekit.moe import Activation, Fp8Weights, MoeRouting, warmup_topk_gating
 from tilekit.moe.common.configs import Tiles
-from tilekit.moe.formats.fp8_rounding import FP8, scales_shape
+from tilekit.moe.formats.fp8_quantizer import scales_shape
+from tilekit.moe.formats.fp8_rounding import FP8
 from tilekit.moe.plans import grouped, passes, routing
 from tilekit.moe.plans.call import LAYER, TOKEN_ROWS, Call, Operands
 from tilekit.moe.routing import routes_of

@@ -13,7 +13,8 @@ from ..moe import Activation, Fp8Weights, MoeRouting
 from ..moe.common import checks
 from ..moe.formats import FORMATS, int4, mxfp4, nvfp4
 from ..moe.formats.four_bit_rounding import pack_results
-from ..moe.formats.fp8_rounding import FP8, GRANULARITIES, scales_shape
+from ..moe.formats.fp8_quantizer import GRANULARITIES, scales_shape
+from ..moe.formats.fp8_rounding import FP8
 from ..moe.plans import passes, tuning
 from ..moe.plans.call import LAYER, Call, Operands
 from ..moe.routing import routes_of

@@ -21,9 +21,10 @@ from ..common import checks
 from ..common.addressing import divided, indices
 from ..common.configs import SORTED
 from ..common.sorting import Sorting
-from . import fp8_rounding
+from . import fp8_quantizer, fp8_rounding
 from .base import Format, Stack
-from .fp8_rounding import FP8, GRANULARITIES, GROUP, scales_shape
+from .fp8_quantizer import GRANULARITIES, scales_shape
+from .fp8_rounding import FP8, GROUP
 from .loading import GemmTile, Part, Runs, Sums, VectorRows, from_e8m0
 
 SCALE_DTYPES = ("float32", *checks.HALF_FLOATS, "float8_e8m0fnu", "uint8")
@@ -56,9 +57,9 @@ class Fp8Weights:
             from ...ops import torch_op
 
             if torch_op.is_checked_now():
-                fp8_rounding.check(spec_of(weights), per)
+                fp8_quantizer.check(spec_of(weights), per)
             return cls(*torch_op.call("moe_quantize", stream, (weights.detach(), per)))
-        rounded = fp8_rounding.quantize(weights, per, stream=stream).arrays
+        rounded = fp8_quantizer.quantize(weights, per, stream=stream).arrays
         vars(result := object.__new__(cls)).update(rounded)  # its layout needs no check
         return result
 
@@ -107,7 +108,7 @@ class Fp8(Format):
         return cls(math.prod(shape[1:]), *[*layout, not is_unfit])
 
     def arrays(self, plan: Plan, stack: Stack, *shape: int) -> tuple[Named, tuple[Named, ...]]:
-        fp8_rounding.require_fp8(plan, stack.name)
+        fp8_quantizer.require_fp8(plan, stack.name)
         return super().arrays(plan, stack, *shape)
 
     def prepare_rows(

@@ -1,30 +1,20 @@
-"""Rounds rows and weights to FP8, with scales that bring each group's largest value to 448."""
-
-import math
-from dataclasses import dataclass
-from typing import Any
+"""Rounds a GEMM's rows to FP8, with scales that bring each group's largest value to 448."""
 
 import cuda.tile as ct
 
-from ...core.backend import LARGEST_GRID, LARGEST_GRID_SIDE
-from ...errors import ArgumentError
+from ...core.backend import LARGEST_GRID
 from ...kernel import tile_kernel
-from ...ops.operation import Operation
-from ...ops.plan import Named, Plan, Spec
-from ...ops.running import Request, Runner
-from ..common import checks, halves
-from ..common.addressing import ZERO, Int, hidden_zero, indices, load_rows, segments
+from ...ops.plan import Named, Plan
+from ..common import halves
+from ..common.addressing import Int, hidden_zero, indices, load_rows, segments
 from ..common.chaining import follow_previous, let_next_start, wait_for_previous
 from ..common.configs import CONTIGUOUS, SORTED
 from ..common.sorting import BLOCK_TABLES, Sorting
-from . import dense
 
 FP8 = "float8_e4m3fn"
 GROUP = 128
 """The elements of a row that share one scale, and the side of a block of weights that does."""
-GRANULARITIES = ("block", "channel", "expert")
-_WITHOUT_FP8 = ("sm_80", "sm_86", "sm_87", "sm_88")
-_WEIGHT_ROWS, _INPUT_ROWS, _INPUT_GROUPS = 32, 16, 2
+_INPUT_ROWS, _INPUT_GROUPS = 16, 2
 _SPREAD_ROWS = 8
 _FEW_GROUPS = 4
 """With no more in a row, the second GEMM is so short that it waits for each half's rounding."""
@@ -33,57 +23,6 @@ _MOST_GATHERED_ROWS = 32
 _LARGEST = 448.0
 _LEAST_SCALE = 2.0**-126
 """That of a group of zeros. Its reciprocal is finite."""
-
-
-def scales_shape(stack: tuple[int, ...], per: str) -> tuple[int, ...]:
-    experts, n, k = stack
-    if per == "block":
-        return experts, -(-n // GROUP), -(-k // GROUP)
-    return (experts, n) if per == "channel" else (experts,)
-
-
-def require_fp8(plan: Plan, name: str) -> None:
-    if (architecture := plan.machine.architecture) in _WITHOUT_FP8:
-        raise ArgumentError(
-            f"Argument `{name}` needs FP8, which cuTile does not have on {architecture}. Use"
-            " bfloat16 or float16 weights there, or a GPU of sm_89 or newer."
-        )
-
-
-def check(weights: Any, per: Any) -> Request:
-    if per not in GRANULARITIES:
-        raise ArgumentError(f"Argument `per` is {per!r}. Pass 'block', 'channel' or 'expert'.")
-    stack, views = dense.checked("weights", checks.stack("weights", weights))
-    checks.count("len(weights)", stack.shape[0], LARGEST_GRID_SIDE)
-    return Request(Quantize(stack.values, stack.transposed, per), 1, views)
-
-
-quantize = Runner(check)
-
-
-@dataclass(frozen=True)
-class Quantize(Operation):
-    name = "moe.quantize"
-    weights: Spec
-    transposed: bool
-    per: str
-
-    def fill(self, plan: Plan, tokens: int) -> None:
-        require_fp8(plan, "weights")
-        experts, n, k = self.weights.shape
-        shape = scales_shape(self.weights.shape, self.per)[1:]
-        stored = (experts, k, n) if self.transposed else (experts, n, k)
-        plan.launch(
-            quantize_weights,
-            (-(-n // _WEIGHT_ROWS) if self.per == "channel" else math.prod(shape), experts),
-            plan.array("weights", self.weights, *stored),
-            plan.array("values", FP8, experts, n, k),
-            plan.array("scales", "float32", experts, *shape),
-            self.transposed,
-            _WEIGHT_ROWS,
-            1 + len(shape),
-            early=False,
-        )
 
 
 def round_rows(
@@ -143,7 +82,7 @@ def in_eights(offsets: ct.Tile) -> ct.Tile:
     return offsets + hidden_zero() * 8
 
 
-def _scale_for(largest: ct.Tile) -> ct.Tile:
+def scale_for(largest: ct.Tile) -> ct.Tile:
     return max(largest / _LARGEST, _LEAST_SCALE)
 
 
@@ -152,7 +91,7 @@ def rounded(groups: ct.Tile, dtype: ct.DType) -> tuple[ct.Tile, ct.Tile]:
     own = groups.astype(ct.float32)
     largest = ct.max(ct.abs(own), axis=1, keepdims=True)
     # Padding is zeros, and a division of zero takes the slow path.
-    scale = _scale_for(ct.where(largest == 0, _LARGEST, largest))
+    scale = scale_for(ct.where(largest == 0, _LARGEST, largest))
     return (own * (1 / scale)).astype(dtype), ct.where(largest == 0, _LEAST_SCALE, scale)
 
 
@@ -284,43 +223,3 @@ def quantize_and_spread(
                 _store(
                     values, scales, block * BLOCK_ROWS + rank, rank >= filled, first + i, zeros, K
                 )
-
-
-@tile_kernel(do_not_specialize="scales")
-def quantize_weights(
-    weights: ct.Array,
-    values: ct.Array,
-    scales: ct.Array,
-    TRANSPOSED: ct.Constant[bool],
-    ROWS: Int,
-    RANK: Int,
-) -> None:
-    """A block has the weights of one scale, or with a scale for each row `ROWS` rows."""
-    expert, (_, n, k) = ct.bid(1), values.shape
-    top, left, down, across = 0, 0, ct.cdiv(n, ROWS), ct.cdiv(k, GROUP)
-    if RANK == 3:
-        top, left = ct.bid(0) // across * (GROUP // ROWS), ct.bid(0) % across
-        down, across = min(GROUP // ROWS, down - top), 1
-    elif RANK == 2:
-        top, down = ct.bid(0), 1
-
-    def index(step: int) -> tuple[int, int, int]:
-        return expert, top + step // across, left + step % across
-
-    def load(step: int) -> ct.Tile:
-        order = (0, 2, 1) if TRANSPOSED else "C"
-        own = ct.load(weights, index(step), (1, ROWS, GROUP), order=order, padding_mode=ZERO)
-        return own.astype(ct.float32)
-
-    largest = ct.zeros((1, ROWS, GROUP), ct.float32)
-    for step in range(down * across):
-        largest = max(largest, ct.abs(load(step)))
-    if RANK == 2:
-        scale = _scale_for(ct.max(largest, axis=2, keepdims=True))
-        ct.store(scales, (expert, top), scale.reshape((1, ROWS)))
-    else:
-        scale = _scale_for(ct.max(largest))
-        at = expert * ct.num_blocks(0) + ct.bid(0)
-        scales.get_raw_memory().store_offset(at, scale)
-    for step in range(down * across):
-        ct.store(values, index(step), (load(step) / scale).astype(values.dtype))

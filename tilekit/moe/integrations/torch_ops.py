@@ -18,7 +18,7 @@ from ..activation import Activation
 from ..common.checks import MOST_EXPERTS
 from ..common.configs import FULL_ROWS
 from ..common.sorting import FEWEST_ROWS, TABLES
-from ..formats import FORMATS, Dense, four_bit_rounding, fp8_rounding
+from ..formats import FORMATS, Dense, four_bit_rounding, fp8_quantizer
 from ..plans import gating, passes, routing
 from ..plans.call import LAYER, TOKEN_ROWS, Call, Operands
 from . import torch_passes
@@ -104,7 +104,7 @@ def _tables(ids: Tensor, experts: int, *_: Any) -> tuple[Tensor, ...]:
 @torch_op.define("moe_quantize", "(Tensor weights, str per, SymInt? stream) -> (Tensor, Tensor)")
 def _quantize(weights: Tensor, per: str, stream: int | None) -> tuple[Tensor, Tensor]:
     with torch_op.joined(stream, weights):
-        arrays = fp8_rounding.quantize(weights, per, stream=stream, joined=True).arrays
+        arrays = fp8_quantizer.quantize(weights, per, stream=stream, joined=True).arrays
     return arrays["values"], arrays["scales"]
 
 
@@ -112,7 +112,7 @@ def _quantize(weights: Tensor, per: str, stream: int | None) -> tuple[Tensor, Te
 def _quantize_shapes(weights: Tensor, per: str, stream: int | None) -> tuple[Tensor, Tensor]:
     shape = tuple(extent(weights, axis) for axis in range(3))
     values = weights.new_empty(shape, dtype=torch.float8_e4m3fn)
-    return values, weights.new_empty(fp8_rounding.scales_shape(shape, per), dtype=torch.float32)
+    return values, weights.new_empty(fp8_quantizer.scales_shape(shape, per), dtype=torch.float32)
 
 
 @torch_op.define("moe_pack", "(Tensor weights, str format, int group, SymInt? stream) -> Tensor[]")

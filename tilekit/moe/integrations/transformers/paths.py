@@ -12,7 +12,8 @@ from ....errors import ArgumentError
 from ...activation import Activation
 from ...formats import Format, mxfp4
 from ...formats.fp8 import SCALE_DTYPES
-from ...formats.fp8_rounding import GROUP, scales_shape
+from ...formats.fp8_quantizer import scales_shape
+from ...formats.fp8_rounding import GROUP
 from ...formats.int4 import Int4
 from ...formats.mxfp4 import Mxfp4
 from .activations import recognise
