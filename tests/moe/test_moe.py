@@ -133,6 +133,19 @@ def test_routing_is_a_stable_sort(routing):
 
 @both
 @pytest.mark.parametrize(
+    ("counts", "padding"),
+    [([64, 0, 1, 9], [0, 63, 55]), ([65, 3, 60, 9], [0, 63, 61, 4, 55]), ([127, 256], [1, 0, 0])],
+    ids=["one chunk", "two chunks", "full blocks"],
+)
+def test_a_tall_blocks_last_slot_counts_its_padding(rng, counts, padding):
+    ids = rng.permutation(np.arange(len(counts)).repeat(counts))
+    slots, owners, *_ = MoeRouting(ids[:, None], len(counts) - 1)._tables
+    last = slots.reshape(len(owners) - 1, -1)[: owners[-1], -1]
+    assert np.maximum(-last, 0).tolist() == padding
+
+
+@both
+@pytest.mark.parametrize(
     ("tokens", "experts", "hidden", "inner"),
     [(1, 8, 64, 128), (37, 5, 33, 17), (70, 4, 128, 72), (190, 3, 64, 128), (300, 3, 264, 256)],
 )

@@ -19,6 +19,7 @@ from tilekit.moe import (
     warmup_routed_grouped_matmul,
     warmup_token_counts,
 )
+from tilekit.moe.formats import checked, fp8
 from tilekit.testing.strategies import moe_routings
 
 TOKEN_ROWS = MoeInputMode.TOKEN_ROWS
@@ -168,6 +169,47 @@ def test_under_torch_compile(device):
     problem = Fp8Problem.random(device, hidden=32, inner=48)
     compiled = torch.compile(problem.call, fullgraph=True, backend="aot_eager")
     assert_same_bits(problem.solve(call=compiled), problem.solve())
+
+
+@pytest.mark.parametrize(
+    ("tokens", "options"),
+    [
+        (50, {"inner": 64, "biased": True}),
+        (190, {"inner": 128}),
+        pytest.param(600, {"mode": MoeInputMode.TOKEN_ROWS}, marks=pytest.mark.exhaustive),
+    ],
+    ids=["one chunk", "full blocks", "a matmul"],
+)
+def test_skipping_the_inputs_padding_changes_no_bit(replan, device, tokens, options):
+    """Blocks of 64 and of 128 slots, some of them nearly empty."""
+    problem = Fp8Problem.random(device, tokens, 2, 3, hidden=400, **options)
+
+    def solved():
+        stack = next(iter(problem.stacks.values()))
+        with tilekit.sanitize() if device == "cpu" else torch.no_grad():
+            return checked("", stack)[0].format.skips_padding, problem.call(
+                problem.ids, problem.arrays
+            )
+
+    skipped, out = solved()
+    replan(fp8, "_MOST_NARROW_ROWS", 0)
+    skipped_again, due = solved()
+    assert skipped and not skipped_again
+    assert torch.equal(problem.check({"out": out})["out"], due)
+
+
+def test_skipped_padding_is_never_used(python):
+    """Only under `tilekit run` does the sanitizer know which workspaces nobody has written."""
+    script = """
+        import torch
+        from tilekit.moe import Fp8Weights, MoeRouting, expert_layer
+
+        stacks = (Fp8Weights.quantize(torch.ones(3, *s).half()) for s in ((128, 256), (256, 64)))
+        routing, x = MoeRouting(torch.arange(140).reshape(70, 2) % 3, 3), torch.ones(70, 256) / 256
+        print(expert_layer(x.half(), *stacks, routing, torch.ones(70, 2)).unique().round().item())
+    """
+    result = python("-m", "tilekit", "run", "--sanitize", "script.py", script=script)
+    assert result.stdout.split() == ["94.0"]  # 2 routes, 64 columns and silu(1)
 
 
 def test_only_one_stack_need_be_fp8():

@@ -9,8 +9,12 @@ SORTED = 0
 """As `routes_per_row`: the input has a row for each slot."""
 CONTIGUOUS = -1
 """Likewise: it has a row for each route, and so has the output, and a block's routes follow on."""
+UNPADDED = -2
+"""Likewise: it has a row for each slot, but those of the padding were never written."""
 ALIGNED = 8
 """16-bit elements in 16 bytes. Rows of another length cannot be copied asynchronously."""
+LEAST_COUNTED_ROWS = 64
+"""A routing's blocks of this height or more count their padding. See `kernels/routing.py`."""
 FULL_ROWS, TALL_ROWS = 128, 160
 """A tall tile covers a full block and the few routes that overflow it."""
 EVERY_BLOCK, PLAIN_BLOCKS, TALL_BLOCKS = "every", "plain", "tall"
@@ -77,6 +81,8 @@ class GemmConfig:
     """Unless it is 0, a tile has only so much of k, and `out` a float32 row for each such piece."""
     rounds_out_from: str = ""
     """Unless it is empty, results of this dtype are stored as the format rounds its rows."""
+    contiguous_out: bool = False
+    """A block's routes follow on, and are stored as one tile."""
 
     @property
     def pieces(self) -> int:

@@ -30,6 +30,7 @@ from .loading import GemmTile, Part, Runs, Sums, VectorRows, from_e8m0
 SCALE_DTYPES = ("float32", *checks.HALF_FLOATS, "float8_e8m0fnu", "uint8")
 _BITS_OF_448, _SAMPLED = 0x7E, 1 << 24
 _TERMS = 4
+_MOST_NARROW_ROWS = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +82,8 @@ class Fp8(Format):
     column_split: int = 0
     rounds_input: bool = False
     """The GEMM's rows are rounded to FP8. Otherwise its weights are widened."""
+    skips_padding: bool = False
+    """Writing the padding of the sorted input would cost more than TMA's slow filling of it."""
 
     @classmethod
     def check(cls, name: str, weights: Any, dtypes: tuple[str, ...]) -> tuple[Stack, list[View]]:
@@ -105,7 +108,8 @@ class Fp8(Format):
         # FP8 tensor cores want aligned rows of weights. Gradients are never rounded to FP8.
         is_unfit = stack.transposed or stack.is_reversed or k % 16 or k > GROUP * LARGEST_GRID_SIDE
         layout: list[Any] = [number for pair in pairs for number in pair]
-        return cls(math.prod(shape[1:]), *[*layout, not is_unfit])
+        is_narrow = n <= _MOST_NARROW_ROWS and n < k
+        return cls(math.prod(shape[1:]), *[*layout, not is_unfit, is_narrow])
 
     def arrays(self, plan: Plan, stack: Stack, *shape: int) -> tuple[Named, tuple[Named, ...]]:
         fp8_quantizer.require_fp8(plan, stack.name)
@@ -118,7 +122,7 @@ class Fp8(Format):
             return x, None, routes_per_row
         if half is not None:
             return fp8_rounding.round_half(plan, sorting, x, half)
-        return fp8_rounding.round_rows(plan, sorting, x, routes_per_row)
+        return fp8_rounding.round_rows(plan, sorting, x, routes_per_row, self.skips_padding)
 
     @property
     def rounded_columns(self) -> int:
@@ -218,7 +222,7 @@ class Fp8(Format):
 
     def _scales_of_products(self, at: GemmTile, k: int, part: Part) -> ct.Tile:
         config = at.config
-        if config.routes_per_row == SORTED:
+        if config.routes_per_row <= SORTED:
             index = k, at.m * (config.rows // part.height) + part.top // part.height
             scale = ct.load(at.x_scales, index, (1, part.height), latency=at.tiles.latency)
             scale = scale.reshape((part.height,))

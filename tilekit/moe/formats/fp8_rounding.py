@@ -8,41 +8,41 @@ from ...ops.plan import Named, Plan
 from ..common import halves
 from ..common.addressing import Int, hidden_zero, indices, load_rows, segments
 from ..common.chaining import follow_previous, let_next_start, wait_for_previous
-from ..common.configs import CONTIGUOUS, SORTED
+from ..common.configs import CONTIGUOUS, LEAST_COUNTED_ROWS, SORTED, UNPADDED
 from ..common.sorting import BLOCK_TABLES, Sorting
 
 FP8 = "float8_e4m3fn"
 GROUP = 128
 """The elements of a row that share one scale, and the side of a block of weights that does."""
 _INPUT_ROWS, _INPUT_GROUPS = 16, 2
-_SPREAD_ROWS = 8
+_SPREAD_ROWS, _SCALED_SLOTS = 8, 1024
 _FEW_GROUPS = 4
 """With no more in a row, the second GEMM is so short that it waits for each half's rounding."""
-_MOST_GATHERED_ROWS = 32
-"""Taller tiles gain more from TMA than a sorted copy of the input costs."""
 _LARGEST = 448.0
 _LEAST_SCALE = 2.0**-126
 """That of a group of zeros. Its reciprocal is finite."""
 
 
 def round_rows(
-    plan: Plan, sorting: Sorting, x: Named, routes_per_row: int
+    plan: Plan, sorting: Sorting, x: Named, routes_per_row: int, skips_padding: bool
 ) -> tuple[Named, Named, int]:
     """The rows in FP8, their scales, and their `routes_per_row`."""
     height, k = plan.arrays[x].shape
     routes_per_row = 1 if routes_per_row == CONTIGUOUS else routes_per_row
-    is_sorted = routes_per_row == SORTED or sorting.rows > _MOST_GATHERED_ROWS
+    # Tall tiles gain more from TMA than a sorted copy of the input costs.
+    is_sorted = routes_per_row == SORTED or sorting.rows >= LEAST_COUNTED_ROWS
     rows = height
     height = sorting.slots if is_sorted else height
     (values, scales), (groups, together) = workspaces(plan, x, height, k), _groups(k)
     if is_sorted and routes_per_row > 1:
-        # A block for each few rows, and then one for the padding of each block of slots.
-        count = -(-rows // _SPREAD_ROWS) + sorting.blocks
+        # A block for each few rows, and then those for the padding.
+        for_padding = -(-height // _SCALED_SLOTS) if skips_padding else sorting.blocks
+        count = -(-rows // _SPREAD_ROWS) + for_padding
         grid = min(count, LARGEST_GRID), groups // together, -(-count // LARGEST_GRID)
         tables = *BLOCK_TABLES, Named("positions")
-        constants = k, routes_per_row, sorting.rows, _SPREAD_ROWS, together
+        constants = k, routes_per_row, sorting.rows, _SPREAD_ROWS, together, skips_padding
         plan.launch(quantize_and_spread, grid, x, values, scales, *tables, *constants)
-        return values, scales, SORTED
+        return values, scales, UNPADDED if skips_padding else SORTED
     count = -(-height // _INPUT_ROWS)
     grid = min(count, LARGEST_GRID), groups // together, -(-count // LARGEST_GRID)
     order = (*BLOCK_TABLES, k, routes_per_row, sorting.rows) if is_sorted else (None, None, k, 1, 1)
@@ -197,8 +197,12 @@ def quantize_and_spread(
     BLOCK_ROWS: Int,
     ROWS: Int,
     GROUPS: Int,
+    SKIPS_PADDING: ct.Constant[bool],
 ) -> None:
-    """As `quantize_rows` into slot order, where each row is rounded once for all its routes."""
+    """As `quantize_rows` into slot order, where each row is rounded once for all its routes.
+
+    Padding that is skipped still gets scales, which a GEMM multiplies by zeros.
+    """
     follow_previous()
     tile, first = ct.bid(2) * ct.num_blocks(0) + ct.bid(0), ct.bid(1) * GROUPS
     block = tile - ct.cdiv(x.shape[0], ROWS)
@@ -213,6 +217,12 @@ def quantize_and_spread(
         for j in ct.static_iter(range(TOP_K)):
             for i in ct.static_iter(range(GROUPS)):
                 _store(values, scales, places[j], live, first + i, groups[i], K)
+    elif SKIPS_PADDING:
+        slot = indices(block * _SCALED_SLOTS, _SCALED_SLOTS)
+        is_padding = ct.gather(slots, slot, mask=slot < values.shape[0]) < 0
+        for i in ct.static_iter(range(GROUPS)):
+            at = ct.astype(first + i, ct.int64) * scales.shape[1] + slot
+            scales.get_raw_memory().store_offset(at, _LEAST_SCALE, mask=is_padding)
     elif block < ct.gather(owners, owners.shape[0] - 1):
         slot = indices(block * BLOCK_ROWS, BLOCK_ROWS)
         filled = ct.sum((ct.gather(slots, slot) >= 0).astype(ct.int32))

@@ -4,7 +4,7 @@ import cuda.tile as ct
 
 from ...kernel import tile_kernel
 from ..common.addressing import divided, hidden_zero, indices, joined, load_floats, store_rows
-from ..common.configs import CONTIGUOUS, TALL_BLOCKS, TALL_ROWS, GemmConfig, Tiles
+from ..common.configs import TALL_BLOCKS, TALL_ROWS, GemmConfig, Tiles
 from ..formats import Format
 from ..formats.loading import GemmTile, Part, Sums
 from . import gemm_rows, scheduling
@@ -19,7 +19,6 @@ from .gemm_rows import Span
         "owners",
         "queue",
         "window",
-        "edges",
         "route_weights",
         "bias",
         "half",
@@ -37,7 +36,6 @@ def grouped_gemm(
     owners: ct.Array,
     queue: ct.Array | None,
     window: ct.Array | None,
-    edges: ct.Array | None,
     route_weights: ct.Array | None,
     bias: ct.Array | None,
     preactivations: ct.Array | None,
@@ -51,7 +49,7 @@ def grouped_gemm(
     `preactivations` receives each route's gates and then its ups, for the backward pass. With a
     `window`, `weights` has only the experts that it names, and only their blocks are multiplied.
     """
-    N, K, ROUTES_PER_ROW, activation = config.n, config.k, config.routes_per_row, config.activation
+    N, K, activation = config.n, config.k, config.activation
     HALVES, BM, BN, BK = config.halves, config.rows, tiles.columns, tiles.depth
     SWAP, PIECES = tiles.swap, config.pieces
     scheduling.start(half, config, tiles)
@@ -94,11 +92,7 @@ def grouped_gemm(
         return result
 
     def compute(m: int, places: scheduling.Places) -> None:
-        expert, span = ct.gather(owners, m, check_bounds=False), (0, 0)
-        if ROUTES_PER_ROW == CONTIGUOUS or edges is not None:
-            span = max(ct.gather(slots, m * BM, check_bounds=False), 0), x.shape[0]
-            if edges is not None:
-                span = span[0], ct.gather(edges, 2 * expert + 1)
+        expert, span = ct.gather(owners, m, check_bounds=False), gemm_rows.span_of(slots, m, config)
         SHRINKS, HALF, QUARTER = tiles.shrinks and config.share != TALL_BLOCKS, BM // 2, BM // 4
         LEAST = HALF + QUARTER if tiles.by_quarters else HALF
 
@@ -201,7 +195,7 @@ def grouped_gemm(
             acc = format.scaled(at, row, exists, accs[i])
             result = finish(at, parts[i], acc if bias is None else acc + terms)
             if out_scales is None:
-                gemm_rows.store(out, at, parts[i], None if edges is None else span, piece, result)
+                gemm_rows.store(out, at, parts[i], span, piece, result)
         if activation is not None:  # the next GEMM may read the whole block
             gemm_rows.clear_after(out, at, parts[-1], width)
         return result

@@ -4,12 +4,21 @@ import cuda.tile as ct
 
 from ...compiler import frontend
 from ..common.addressing import ZERO, indices, segments, store_rows
-from ..common.configs import CONTIGUOUS, SORTED, TALL_BLOCKS, TALL_ROWS
+from ..common.configs import CONTIGUOUS, SORTED, TALL_BLOCKS, TALL_ROWS, UNPADDED, GemmConfig
 from ..common.planes import in_planes, store_in_planes
 from ..formats.loading import GemmTile, Part
 
 Span = tuple[int, int]
-"""Of contiguous rows: the block's first, and the end of those that it may touch."""
+"""Of contiguous or unpadded rows: those that belong to a block's routes."""
+
+
+def span_of(slots: ct.Array, m: int, config: GemmConfig) -> Span:
+    BM, first = config.rows, m * config.rows
+    if config.routes_per_row == CONTIGUOUS or config.contiguous_out:
+        first = max(ct.gather(slots, m * BM, check_bounds=False), 0)
+    elif config.routes_per_row != UNPADDED:
+        return 0, 0
+    return first, first + BM + min(ct.gather(slots, m * BM + BM - 1, check_bounds=False), 0)
 
 
 def _in_slot_order(
@@ -26,12 +35,14 @@ def _in_slot_order(
 
 def load(x: ct.Array, at: GemmTile, part: Part, span: Span, k: int) -> ct.Tile:
     ROUTES_PER_ROW, BK, LATENCY = at.config.routes_per_row, at.tiles.depth, at.tiles.latency
+    HAS_STEPS = ct.static_eval(frontend.exporting.get() != "13.2")
+    if ROUTES_PER_ROW == UNPADDED or (ROUTES_PER_ROW == CONTIGUOUS and not HAS_STEPS):
+        index, shape = (part.top // part.height, k), (part.height, BK)
+        return ct.load(x.slice(0, *span), index, shape, padding_mode=ZERO, latency=LATENCY)
     if ROUTES_PER_ROW == CONTIGUOUS:
-        if ct.static_eval(frontend.exporting.get() == "13.2"):
-            return ct.load(x.slice(0, *span), (0, k), (part.height, BK), padding_mode=ZERO)
         # It runs on into the next expert's rows, whose results are not stored.
         rows = x.tiled_view((part.height, BK), padding_mode=ZERO, traversal_steps=(1, BK))
-        return rows.load((span[0], k), latency=LATENCY)
+        return rows.load((span[0] + part.top, k), latency=LATENCY)
     if ROUTES_PER_ROW == SORTED:
         view, row = _in_slot_order(x, at, part, BK)
         return view.load((row, k), latency=LATENCY)
@@ -40,10 +51,7 @@ def load(x: ct.Array, at: GemmTile, part: Part, span: Span, k: int) -> ct.Tile:
     return x.get_raw_memory().load_offset(offsets, mask=mask, latency=LATENCY)
 
 
-def store(
-    out: ct.Array, at: GemmTile, part: Part, span: Span | None, piece: int, result: ct.Tile
-) -> None:
-    """With a `span`, the results that are not in slot order are stored as one tile."""
+def store(out: ct.Array, at: GemmTile, part: Part, span: Span, piece: int, result: ct.Tile) -> None:
     config, width = at.config, result.shape[1]
     if config.out_in_planes and width < config.period:
         row = indices(at.m * config.rows + part.top, part.height)
@@ -52,9 +60,9 @@ def store(
         ordered = in_planes(result, config.period) if config.out_in_planes else result
         view, row = _in_slot_order(out, at, part, width)
         view.store((row, at.n), ordered)
-    elif span is not None:
+    elif config.contiguous_out:
         if span[0] < span[1]:
-            ct.store(out.slice(0, *span), (0, at.n), result)
+            ct.store(out.slice(0, *span), (part.top // part.height, at.n), result)
     else:
         row = part.routes * config.pieces + piece
         offsets, mask = segments(row, part.routes >= 0, at.n, width, config.n)

@@ -1,6 +1,7 @@
 """A stable counting sort of routes by expert, with each expert's run padded to whole blocks.
 
-    slots[s]       the route in slot s, or -1 for padding
+    slots[s]       the route in slot s, or a negative number for padding. From LEAST_COUNTED_ROWS,
+                   padding in a block's last slot is minus the block's number of padding slots
     owners[b]      the expert of block b; `experts` for inactive routes; -1 if the block is unused.
                    One more entry holds the number of blocks in use
     positions[r]   the slot of route r
@@ -18,7 +19,7 @@ import cuda.tile as ct
 from ...kernel import tile_kernel
 from ..common.addressing import ZERO, Int
 from ..common.chaining import follow_previous
-from ..common.configs import TALL_ROWS
+from ..common.configs import LEAST_COUNTED_ROWS, TALL_ROWS
 
 CHUNK, CUT_BLOCKS = 128, 8
 SCAN_ROWS, SCAN_COLUMNS = 256, 8
@@ -68,6 +69,12 @@ def _place(
     ct.scatter(owners, slot // ROWS, bucket, mask=(bucket >= 0) & (slot % ROWS == 0))
 
 
+def _count_padding(slots: ct.Array, end: ct.Tile, is_end: ct.Tile, ROWS: int) -> None:
+    """A bucket's routes stop before the slot `end`."""
+    padding = -end % ROWS
+    ct.scatter(slots, end + padding - 1, -padding, mask=is_end & (padding > 0))
+
+
 @tile_kernel(do_not_specialize=_VARYING, num_worker_warps=4)
 def route_one_chunk(
     ids: ct.Array,
@@ -93,6 +100,8 @@ def route_one_chunk(
     slot = _count(opener[None, :] < bucket[:, None]) * ROWS + rank
     _place(slots, owners, positions, route, bucket, slot, ROWS)
     ct.scatter(owners, owners.shape[0] - 1, ct.sum(opens_block.astype(ct.int32)))
+    if ROWS >= LEAST_COUNTED_ROWS:
+        _count_padding(slots, slot + 1, (bucket >= 0) & (rank + 1 == _count(_same(bucket))), ROWS)
 
 
 @tile_kernel(do_not_specialize=_VARYING, num_worker_warps=4)
@@ -185,6 +194,8 @@ def place_routes(
     _place(slots, owners, positions, route, bucket, slot, ROWS)
     if chunk == 0:
         ct.scatter(owners, owners.shape[0] - 1, ct.sum(blocks))
+        if ROWS >= LEAST_COUNTED_ROWS:
+            _count_padding(slots, first * ROWS + totals, totals > 0, ROWS)
     if queue is not None:
         _enqueue(queue, totals, first, blocks, ROWS)
 
@@ -224,7 +235,8 @@ def cut_into_blocks(
 
     slot = block[:, None] * ROWS + ct.arange(ROWS, dtype=ct.int32)[None, :]
     route = slot + of_its_bucket(first - (after - blocks) * ROWS)
-    ct.scatter(slots, slot, ct.where(route < of_its_bucket(last), route, -1))
+    routes_after = of_its_bucket(last) - 1 - route
+    ct.scatter(slots, slot, ct.where(routes_after >= 0, route, max(routes_after, -ROWS)))
     is_block = block[:, None] < owners.shape[0] - 1
     ct.scatter(owners, block[:, None], of_its_bucket(bucket + 1) - 1, mask=is_block)
     if ct.bid(0) == 0:

@@ -105,15 +105,16 @@ def prepare(
     k = plan.arrays[x].shape[1]  # which may be padded now
     layout = n, k, per_row, product.sorted_out, product.activation, stack.transposed, rows
     rounds_out_from = plan.arrays[product.x].dtype if product.out_scales else ""
-    config = GemmConfig(*layout, share, product.out_in_planes, product.piece, rounds_out_from)
+    contiguous_out = product.routes_per_row == CONTIGUOUS and rows == FULL_ROWS
+    of_out = product.out_in_planes, product.piece, rounds_out_from, contiguous_out
+    config = GemmConfig(*layout, share, *of_out)
     facts = format, blocks, product.preactivations is not None, plan.arrays[product.out].dtype
     tall = Problem.of(replace(config, share=TALL_BLOCKS), *facts)
     may_queue = has_queue and not window and share == EVERY_BLOCK
     queue = (
         Named("queue") if may_queue and shipped.for_gemm(plan.machine.architecture, tall) else None
     )
-    edges = Named("edges") if product.routes_per_row == CONTIGUOUS and rows == FULL_ROWS else None
-    tables = *BLOCK_TABLES, queue, window, edges
+    tables = *BLOCK_TABLES, queue, window
     epilogue = product.scales, product.bias, product.preactivations
     shares = (PLAIN_BLOCKS, TALL_BLOCKS) if queue else (share,)
     problems = [Problem.of(replace(config, share=own), *facts) for own in shares]
