@@ -21,7 +21,7 @@ MODELS = {  # experts, top_k, hidden, inner
 }
 CASES = [(4096, 0), (16384, 0.8)]
 """Tokens, and the Zipf exponent of the experts' popularity."""
-CALLS = 8
+CALLS, ROUNDS = 8, 6
 
 
 def with_torch(rows, weights, ends):
@@ -59,6 +59,15 @@ def microseconds(function, calls):
     return (time.perf_counter() - started) / len(calls) * 1e6
 
 
+def medians(sides, calls):
+    """The sides take turns to go first, since a GPU that has rested runs faster for a while."""
+    times = {side: [] for side in sides}
+    for turn in range(ROUNDS):
+        for side in reversed(sides) if turn % 2 else sides:
+            times[side].append(microseconds(side, calls))
+    return map(statistics.median, times.values())
+
+
 def shapes(models):
     for model in models:
         experts, top_k, hidden, inner = MODELS[model]
@@ -86,8 +95,7 @@ def main(models):
         calls, sides = list(calls_for(*shape)), (with_torch, grouped_matmul)
         for due, own in zip(*(step(side, *calls[0]) for side in sides), strict=True):
             assert (own - due).norm() < 4e-3 * due.norm()
-        rounds = [[microseconds(side, calls) for side in sides] for _ in range(3)]
-        theirs, ours = map(min, zip(*rounds, strict=True))
+        theirs, ours = medians(sides, calls)
         ratios.append(ours / theirs)
         print(f"{model:16} {shape}: torch {theirs:8.0f} tilekit {ours:8.0f} {ratios[-1]:.2f}")
     print(f"Over torch: {statistics.geometric_mean(ratios):.2f}, at most {max(ratios):.2f}.")
