@@ -51,11 +51,10 @@ GEMM: Table = {
     "4-bit weights, gathered, not short k": {
         128: _GATHERED_128(latency=None, shrinks=True, by_quarters=True, streams_scales=True),
     },
-    "4-bit weights, gathered, not very short k": {128: _GATHERED_128(latency=10, shrinks=True)},
     "4-bit weights, gathered": {
         **dict.fromkeys((16, 32), _SMALL(128, 128, 3, unroll=2, shrinks=True)),
         64: _STREAMING(2),
-        128: _GATHERED_128(latency=10),
+        128: _GATHERED_128(latency=10, shrinks=True),
     },
     # With more steps than are unrolled, these would spill.
     "4-bit weights, tiny k": {
