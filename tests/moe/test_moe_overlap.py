@@ -123,6 +123,14 @@ def test_sums_in_pieces_have_the_bias_once(plan_as, device, kind, overlaps, opti
     assert torch.equal(problem.check(problem.solve(["route_weights"]))["out"], out)
 
 
+@pytest.mark.exhaustive
+def test_fp8_blocks_that_would_stay_sorted_are_scattered_for_a_very_long_sum(device):
+    problem = Fp8Problem.random(device, 60, 2, 3, hidden=128, inner=8320, biased=True)
+    out, (_, second) = sanitized(problem)
+    assert (second.rows, second.pieces, second.sorted_out) == (64, 3, False)
+    problem.check({"out": out})
+
+
 def test_a_route_is_rounded_once_however_its_sum_was_split(plan_as, device):
     """Its pieces are 256 and 1, whose sum bf16 rounds to 256. A route weight of 3 shows that."""
     plan_as(overlaps=False, piece=256)

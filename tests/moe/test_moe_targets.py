@@ -145,7 +145,10 @@ def test_hoppers_tiles_for_transposed_weights(interleaved):
 def test_hoppers_fp8_tiles(per):
     others = [layer(TOKENS[16], inner=k, per=per) for k in (1024, 1152, 2176)]
     others.append(layer(TOKENS[64], inner=256, per=per, experts=128))
+    others.append(layer(TOKENS[64], inner=8320, per=per))
     reports = inspected("sm_90", forward(per=per))
+    narrow = (layer(TOKENS[rows], 2048, 512, per) for rows in (64, 128))
+    reports += inspected("sm_90", map(passes.check_forward, narrow), slice(2))
     reports += inspected("sm_90", map(passes.check_forward, others), slice(-2, -1))
     rounding = layer(8192, per=per, biased=True)
     wanted = [passes.check_forward(rounding, None, trains) for trains in (False, True)]
@@ -154,7 +157,7 @@ def test_hoppers_fp8_tiles(per):
     exceptions = {} if per == "block" else hopper.GEMM["fp8 input, not scaled along k"]
     gated = [", gated, scaled along k"] * (per == "block")
     after_halves = (f", after halves{k}" for k in ("", ", tiny k", ", long k"))
-    kinds = "", ", gathered", ", short k", *after_halves, *gated
+    kinds = "", ", gathered", ", short k", ", in pieces", *after_halves, *gated
     tables = [hopper.GEMM[f"fp8 input{kind}"] | exceptions for kind in kinds]
     due = {own for table in tables for own in table.values()}
     assert entries_used(reports, due) == due

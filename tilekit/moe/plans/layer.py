@@ -186,11 +186,11 @@ class Layer(RoutedOperation):
     def _as_matrices(self, plan: RoutedPlan, tokens: int) -> None:
         (_, width, inner), hidden = self.down_weights.shape, self.gate_up_weights.shape[2]
         (gate_up, down), sorting = self.stacks, plan.sorting
+        piece = overlap.piece_of_k(plan, gate_up, down)
         # Scattering small blocks saves writing their padding. Large ones store faster whole.
-        stays_sorted = sorting.rows > down.format.most_scattered_rows
+        stays_sorted = sorting.rows > down.format.most_scattered_rows and not piece
         in_planes = gemm.takes_planes(plan, down)
         columns = planes.padded(inner) if in_planes else inner
-        piece = 0 if stays_sorted else overlap.piece_of_k(plan, gate_up, down)
         pieces = count_pieces(columns, piece)
         height = sorting.slots if stays_sorted else sorting.routes * pieces
         activated_scales = None

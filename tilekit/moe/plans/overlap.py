@@ -16,6 +16,8 @@ from .routed import RoutedPlan
 _ONE_WAVE, _FEW_WAVES, _MANY_WAVES = (each * HOPPER_MULTIPROCESSORS for each in (256, 512, 1280))
 """Of a GEMM's columns, over all its blocks."""
 _MOST_PIECES, _SHORTEST_PIECE = 4, 1024
+_VERY_LONG_K = 8192
+"""Pieces are scattered. Past this, they pay even in blocks that are faster to store whole."""
 _MOST_ROWS_OF_SMALL_TILES = 32
 
 
@@ -52,7 +54,9 @@ def pays(plan: RoutedPlan, gate_up: Stack, down: Stack) -> bool:
 def piece_of_k(plan: RoutedPlan, gate_up: Stack, down: Stack) -> int:
     """How much of a sum a tile of the second GEMM has, or 0 for all."""
     tier, k = Tier.of(plan.sorting, gate_up, down), down.shape[2]
-    if plan.machine.architecture != HOPPER or not tier.second_has_few_tiles or k <= LONG_K:
+    has_few_tiles = tier.second_has_few_tiles and plan.sorting.rows < FULL_ROWS
+    is_long = k > (LONG_K if plan.sorting.rows <= down.format.most_scattered_rows else _VERY_LONG_K)
+    if plan.machine.architecture != HOPPER or not has_few_tiles or not is_long:
         return 0
     return max(_SHORTEST_PIECE, power_of_two(-(-k // _MOST_PIECES)))
 

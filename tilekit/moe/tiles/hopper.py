@@ -32,6 +32,7 @@ GEMM: Table = {
         128: _LARGE(128, 128, latency=10, serial=True),
     },
     "fp8 input, gathered": dict.fromkeys((16, 32), _SMALL(64, 128, 4, latency=6)),
+    "fp8 input, in pieces": {64: _FP8_64(serial=True, bounded=True)},
     "fp8 input, after halves, tiny k": {16: _LOOPING(128, 128, 4, latency=6)},
     "fp8 input, after halves, long k": {16: _LOOPING(64, 128, 4, latency=10)},
     "fp8 input, after halves": {16: _SMALL(128, 128, 4, latency=6)},
