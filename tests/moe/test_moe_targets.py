@@ -164,6 +164,15 @@ def test_hoppers_fp8_tiles(per):
     assert_pipelined(reports)
 
 
+@pytest.mark.parametrize("per", ["block", "channel"])
+@pytest.mark.exhaustive
+def test_hoppers_fp8_decoding_with_twice_the_threads(per):
+    calls = layer(1, 4096, 4096, per, biased=True), layer(1, 6144, 8192, per, interleaved=True)
+    wanted = [passes.check_forward(own, None, trains) for own in calls for trains in (False, True)]
+    threads = {(own.key.kernel, own.threads) for own in inspected("sm_90", wanted)}
+    assert threads == {("project_and_activate", 256), ("project_and_sum", 128)}
+
+
 @pytest.mark.parametrize("target", [target for target in TARGETS if target != "sm_90"])
 @pytest.mark.exhaustive
 def test_the_untuned_tiles(target):

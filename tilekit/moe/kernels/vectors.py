@@ -48,7 +48,7 @@ def _products(
     return ct.where(at.live, result, 0.0)
 
 
-@tile_kernel(do_not_specialize=_VARYING, num_worker_warps=4)
+@tile_kernel(do_not_specialize=_VARYING)
 def project_and_activate(
     x: ct.Array,
     weights: ct.Array,
@@ -86,7 +86,7 @@ def project_and_activate(
     out.get_raw_memory().store_offset(route * N + indices(first, ROWS), activated.astype(out.dtype))
 
 
-@tile_kernel(do_not_specialize=(*_VARYING, "route_weights", "out"), num_worker_warps=4)
+@tile_kernel(do_not_specialize=(*_VARYING, "route_weights", "out"))
 def project_and_sum(
     x: ct.Array,
     weights: ct.Array,

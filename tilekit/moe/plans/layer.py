@@ -15,7 +15,7 @@ from ..common.configs import ALIGNED, FULL_ROWS, SORTED, VectorConfig, count_pie
 from ..common.sorting import Sorting
 from ..formats import Stack
 from ..kernels import vectors
-from ..tiles import shipped
+from ..tiles import vectors as vector_tiles
 from . import gemm, overlap, routing
 from .call import LAYER, Call, Operands, bias_spec, out_spec, row_dtypes
 from .gradients import BackwardPass
@@ -133,19 +133,17 @@ class Layer(RoutedOperation):
     def _as_vectors(self, plan: RoutedPlan, tokens: int) -> None:
         (gate_up, down), (routes, block_rows, *_) = self.stacks, plan.sorting
         (_, width, inner), hidden = down.shape, gate_up.shape[2]
+        architecture = plan.machine.architecture
 
         def projection(stack: Stack, bias_name: str, bias: Spec | None) -> tuple[Any, ...]:
             own = stack.format.arrays(plan, stack)
             return *own, plan.optional(bias_name, bias), Named("owners"), Named("positions")
 
         activated = plan.workspace("activated", self.input.dtype, routes, inner)
-        first, second = (
-            shipped.vector_occupancy(plan.machine.architecture, stack) for stack in self.stacks
-        )
-        tiles = shipped.for_vectors(1 + self.activation.gated, inner, hidden, gate_up.format)
-        config = VectorConfig(inner, hidden, self.top_k, self.activation, block_rows, *tiles)
+        tiles = vector_tiles.for_first(architecture, gate_up, self.activation.gated)
+        config = VectorConfig(inner, hidden, self.top_k, self.activation, block_rows, *tiles[:3])
         plan.launch(
-            vectors.project_and_activate.replace_hints(occupancy=first),
+            vectors.project_and_activate.replace_hints(**tiles.hints),
             (routes * (inner // config.rows),),
             plan.array("input", self.input, tokens, hidden),
             *projection(gate_up, "gate_up_bias", self.gate_up_bias),
@@ -154,10 +152,10 @@ class Layer(RoutedOperation):
             gate_up.format,
             config,
         )
-        tiles = shipped.for_vectors(self.top_k, width, inner, down.format)
-        config = VectorConfig(width, inner, self.top_k, None, block_rows, *tiles)
+        tiles = vector_tiles.for_second(architecture, down, self.top_k, tokens)
+        config = VectorConfig(width, inner, self.top_k, None, block_rows, *tiles[:3])
         plan.launch(
-            vectors.project_and_sum.replace_hints(occupancy=second),
+            vectors.project_and_sum.replace_hints(**tiles.hints),
             (tokens * -(-width // config.rows),),
             activated,
             *projection(down, "down_bias", self.down_bias),

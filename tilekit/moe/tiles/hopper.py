@@ -124,5 +124,3 @@ GEMM: Table = {
     },
 }
 WEIGHT_GRADIENT = Tiles(256, 64, 1, 8, persistent=True)
-RUN_OCCUPANCIES = 4, 5
-"""Of a decoding step's kernels for narrow weights, and for large experts of those. 6 may spill."""

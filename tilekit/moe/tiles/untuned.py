@@ -29,4 +29,3 @@ GEMM: Table = {
     },
 }
 WEIGHT_GRADIENT = GEMM["dense"][64]
-RUN_OCCUPANCIES = None, None
