@@ -87,8 +87,8 @@ def weight_gradient(
         lefts = left if config.is_padded else left.slice(0, first, first + count)
         rights = right if config.is_padded else right.slice(0, first, first + count)
         for k in range(start, start + ct.cdiv(count, BK)):
-            a = ct.load(lefts, (k, m), (BK, BM), padding_mode=ZERO)
-            b = ct.load(rights, (k, n), (BK, BN), padding_mode=ZERO)
+            a = ct.load(lefts, (k, m), (BK, BM), padding_mode=ZERO, latency=tiles.latency)
+            b = ct.load(rights, (k, n), (BK, BN), padding_mode=ZERO, latency=tiles.latency)
             acc = ct.mma(a.transpose(), b, acc)
         ct.store(out, (expert, m, n), acc.astype(out.dtype).reshape((1, BM, BN)))
 

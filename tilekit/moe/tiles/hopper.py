@@ -123,4 +123,4 @@ GEMM: Table = {
         160: _LARGE(128, 64, occupancy=2, warps=4, swap=True),
     },
 }
-WEIGHT_GRADIENT = Tiles(256, 64, 1, 8, persistent=True)
+WEIGHT_GRADIENT = Tiles(256, 32, 1, 8, persistent=True, latency=6)
