@@ -23,6 +23,11 @@ def tier(routes: int, experts: int) -> tuple[int, int]:
     )
 
 
+def count_buckets(experts: int) -> int:
+    """The size of a tile that has each expert, and the inactive routes."""
+    return max(16, 1 << experts.bit_length())
+
+
 class Sorting(NamedTuple):
     routes: int
     rows: int

@@ -10,7 +10,7 @@ from ..common.addressing import ZERO, Int, indices, load_floats, load_rows
 from ..common.chaining import follow_previous
 from ..common.configs import WeightGradientConfig
 
-RUNS_PER_BLOCK, _RIVALS = 16, 128
+RUNS_PER_BLOCK = 8
 
 
 @tile_kernel(do_not_specialize=("slots", "owners", "edges", "block_rows", "steps"))
@@ -34,27 +34,28 @@ def find_runs(
 
 
 @tile_kernel(do_not_specialize=("edges", "runs"))
-def order_runs(edges: ct.Array, runs: ct.Array) -> None:
-    """Lists each expert with its first slot and its number of routes, the busiest first.
+def order_runs(edges: ct.Array, runs: ct.Array, BUCKETS: Int) -> None:
+    follow_previous()
+    bucket = indices(0, BUCKETS)
+    list_runs(runs, ct.gather(edges, 2 * bucket), ct.gather(edges, 2 * bucket + 1))
+
+
+def list_runs(runs: ct.Array, firsts: ct.Tile, ends: ct.Tile) -> None:
+    """Lists this block's experts, each with its first row and its number of rows, busiest first.
 
     Work that starts in this order does not end with one multiprocessor on the longest sum.
     """
-    follow_previous()
+    expert = indices(ct.bid(0) * RUNS_PER_BLOCK, RUNS_PER_BLOCK)[:, None]
+    rival = indices(0, firsts.shape[0])[None, :]
+    counts = ct.where(rival < runs.shape[0], (ends - firsts)[None, :], -1)
 
-    def count_of(expert: ct.Tile) -> ct.Tile:
-        own = ct.gather(edges, 2 * expert + 1) - ct.gather(edges, 2 * expert)
-        return ct.where(expert < runs.shape[0], own, -1)
+    def total(where: ct.Tile, values: ct.Tile | int) -> ct.Tile:
+        return ct.sum(ct.where(where, values, 0), axis=1, keepdims=True)
 
-    expert = indices(ct.bid(0) * RUNS_PER_BLOCK, RUNS_PER_BLOCK)
-    count, ahead = count_of(expert), ct.zeros((RUNS_PER_BLOCK, _RIVALS), ct.int32)
-    for group in range(ct.cdiv(runs.shape[0], _RIVALS)):
-        rival = indices(group * _RIVALS, _RIVALS)
-        theirs, mine = count_of(rival)[None, :], count[:, None]
-        ahead += ct.where((theirs > mine) | ((theirs == mine) & (rival < expert[:, None])), 1, 0)
-    rank = ct.sum(ahead, axis=1)
-    ct.scatter(runs, (rank, 0), expert)
-    ct.scatter(runs, (rank, 1), ct.gather(edges, 2 * expert))
-    ct.scatter(runs, (rank, 2), count)
+    first, count = total(rival == expert, firsts[None, :]), total(rival == expert, counts)
+    rank = total((counts > count) | ((counts == count) & (rival < expert)), 1)
+    for column, values in ct.static_iter(enumerate((expert, first, count))):
+        ct.scatter(runs, (rank, column), values, mask=expert < runs.shape[0])
 
 
 def _run(runs: ct.Array, rank: int) -> tuple[int, ...]:

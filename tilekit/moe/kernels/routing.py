@@ -20,6 +20,7 @@ from ...kernel import tile_kernel
 from ..common.addressing import ZERO, Int
 from ..common.chaining import follow_previous
 from ..common.configs import LEAST_COUNTED_ROWS, TALL_ROWS
+from .parameter_gradients import list_runs
 
 CHUNK, CUT_BLOCKS = 128, 8
 SCAN_ROWS, SCAN_COLUMNS = 256, 8
@@ -200,20 +201,19 @@ def place_routes(
         _enqueue(queue, totals, first, blocks, ROWS)
 
 
-@tile_kernel(do_not_specialize=("ends", "slots", "owners", "edges", "routes"), num_worker_warps=4)
+@tile_kernel(do_not_specialize=("ends", "slots", "owners", "runs", "routes"), num_worker_warps=4)
 def cut_into_blocks(
     ends: ct.Array,
     slots: ct.Array,
     owners: ct.Array,
-    edges: ct.Array,
+    runs: ct.Array | None,
     routes: int,
     ROWS: Int,
     BUCKETS: Int,
 ) -> None:
     """The tables of routes that are sorted already. Those past the last end are inactive.
 
-    Bucket `b` has the routes from `edges[2 * b]` up to `edges[2 * b + 1]`. An end counts as no less
-    than any before it, and no more than `routes`.
+    An end counts as no less than any before it, and no more than `routes`.
     """
     follow_previous()
     bucket = ct.arange(BUCKETS, dtype=ct.int32)
@@ -241,8 +241,8 @@ def cut_into_blocks(
     ct.scatter(owners, block[:, None], of_its_bucket(bucket + 1) - 1, mask=is_block)
     if ct.bid(0) == 0:
         ct.scatter(owners, owners.shape[0] - 1, ct.sum(blocks))
-        ct.scatter(edges, 2 * bucket, first)
-        ct.scatter(edges, 2 * bucket + 1, last)
+    if runs is not None:
+        list_runs(runs, first, last)
 
 
 @tile_kernel(do_not_specialize=("owners", "window", "first", "end", "experts"))

@@ -7,7 +7,7 @@ from ...core.backend import LARGEST_GRID, LARGEST_GRID_SIDE
 from ...ops.plan import HOPPER_MULTIPROCESSORS, Named, Spec, tall_grid
 from ..activation import Activation
 from ..common.configs import FULL_ROWS, SORTED, RouteGradientConfig, WeightGradientConfig
-from ..common.sorting import BLOCK_TABLES
+from ..common.sorting import BLOCK_TABLES, count_buckets
 from ..formats import Stack
 from ..kernels import parameter_gradients, rows
 from ..tiles import shipped
@@ -31,7 +31,7 @@ class BackwardPass:
     wanted: Collection[str]
     """The arguments whose gradients are computed. `x_gradient` receives that of `x`."""
     is_padded: bool = True
-    """Otherwise the rows are not in slots: the experts' follow on, between the plan's `edges`."""
+    """Otherwise the rows are not in slots: the experts' follow on, and the plan has its `runs`."""
 
     @property
     def has_narrow_range(self) -> bool:
@@ -144,10 +144,9 @@ class BackwardPass:
         plan, experts = self.plan, self.plan.experts
         if "runs" not in plan.arrays:
             grid, sorting = (-(-experts // parameter_gradients.RUNS_PER_BLOCK),), plan.sorting
-            if self.is_padded:
-                edges = plan.workspace("edges", "int32", 2 * experts)
-                args = *BLOCK_TABLES, edges, sorting.rows, sorting.slots.bit_length()
-                plan.launch(parameter_gradients.find_runs, grid, *args, early=False)
+            edges = plan.workspace("edges", "int32", 2 * experts)
+            args = *BLOCK_TABLES, edges, sorting.rows, sorting.slots.bit_length()
+            plan.launch(parameter_gradients.find_runs, grid, *args, early=False)
             runs = plan.workspace("runs", "int32", experts, 3)
-            plan.launch(parameter_gradients.order_runs, grid, Named("edges"), runs)
+            plan.launch(parameter_gradients.order_runs, grid, edges, runs, count_buckets(experts))
         return Named("runs")

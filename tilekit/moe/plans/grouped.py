@@ -8,10 +8,10 @@ from ...ops.plan import Machine, Named, Spec
 from ...ops.running import Request, Runner
 from .. import formats
 from ..common import checks
-from ..common.configs import CONTIGUOUS, power_of_two
-from ..common.sorting import BLOCK_TABLES, Sorting
+from ..common.configs import CONTIGUOUS
+from ..common.sorting import BLOCK_TABLES, Sorting, count_buckets
 from ..formats import Stack
-from ..kernels import routing
+from ..kernels import parameter_gradients, routing
 from . import gemm
 from .call import row_dtypes
 from .gradients import BackwardPass
@@ -69,19 +69,23 @@ class Grouped(RoutedOperation):
         sorting = Sorting.of(tokens, self.experts)._replace(has_queue=False)
         return RoutedPlan(machine, sorting=sorting, experts=self.experts)
 
-    def _cut_into_blocks(self, plan: RoutedPlan) -> None:
+    def _cut_into_blocks(self, plan: RoutedPlan, lists_runs: bool = False) -> None:
         rows, block_rows, blocks, _ = plan.sorting
         for name in BLOCK_TABLES:
             plan.workspace(name, "int32", plan.sorting.table_sizes[name])
+        grid, runs = -(-blocks // routing.CUT_BLOCKS), None
+        if lists_runs:
+            grid = max(grid, -(-self.experts // parameter_gradients.RUNS_PER_BLOCK))
+            runs = plan.workspace("runs", "int32", self.experts, 3)
         plan.launch(
             routing.cut_into_blocks,
-            (-(-blocks // routing.CUT_BLOCKS),),
+            (grid,),
             plan.array("ends", self.ends_dtype, self.experts),
             *BLOCK_TABLES,
-            plan.workspace("edges", "int32", 2 * (self.experts + 1)),
+            runs,
             rows,
             block_rows,
-            max(16, power_of_two(self.experts + 1)),
+            count_buckets(self.experts),
         )
 
     def _multiply(self, plan: RoutedPlan, x: Named, stack: Stack, out: str) -> None:
@@ -103,12 +107,10 @@ class GroupedBackward(Grouped):
     kept_rows: Spec | None = None
 
     def fill(self, plan: RoutedPlan, tokens: int) -> None:
-        self._cut_into_blocks(plan)
+        self._cut_into_blocks(plan, lists_runs=bool(self.kept_rows))
         _, n, k = self.weights.shape
         gradient = plan.array("out_gradient", self.input, tokens, n)
         back = BackwardPass(plan, self.input.dtype, "float32", (), is_padded=False)
-        if self.kept_rows:
-            back.runs()  # here its launch is hidden, which it would not be after a GEMM
         if self.wants_rows:
             self._multiply(plan, gradient, self.weights.reversed(), "rows_gradient")
         if self.kept_rows:

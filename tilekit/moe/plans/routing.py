@@ -11,7 +11,7 @@ from ...ops.plan import Named
 from ...ops.running import Request, Runner
 from ..common import checks
 from ..common.configs import power_of_two
-from ..common.sorting import BLOCK_TABLES, TABLES, Sorting
+from ..common.sorting import BLOCK_TABLES, TABLES, Sorting, count_buckets
 from ..kernels import routing
 from .routed import RoutedOperation, RoutedPlan
 
@@ -87,7 +87,7 @@ class Route(RoutedOperation):
             size = max(_SMALLEST_CHUNK, power_of_two(routes))
             plan.launch(routing.route_one_chunk, (1,), *arrays, queue, routes, experts, rows, size)
             return
-        buckets = max(16, 1 << experts.bit_length())
+        buckets = count_buckets(experts)
         unscanned = min(_MOST_UNSCANNED_CHUNKS, _MOST_UNSCANNED_COUNTS // buckets)
         is_scanned = chunks > unscanned
         counts = plan.workspace("counts", "int32", chunks + is_scanned, buckets)
