@@ -13,6 +13,8 @@ from ..core import modes
 from ..errors import TilekitError
 from ..support.imports import after_import
 
+_AS_IT_IS = nullcontext()
+
 
 def define(name: str, schema: str) -> Callable[[Callable[..., Any]], Any]:
     return torch.library.custom_op(f"tilekit::{name}", mutates_args=(), schema=schema)
@@ -70,15 +72,17 @@ def joined(handle: int | None, tensor: Tensor) -> Iterator[None]:
 
 def made_current(stream: Any, tensor: Tensor) -> AbstractContextManager[Any]:
     """Autograd runs a backward pass on the stream that was current in the forward pass."""
-    own = _stream_for(tensor, stream)
-    return nullcontext() if own is None else torch.cuda.stream(own)
+    own = None if stream is None else _stream_for(tensor, stream)
+    return _AS_IT_IS if own is None else torch.cuda.stream(own)
 
 
 def as_in_forward(then: modes.Modes) -> AbstractContextManager[Any]:
     """A backward pass may run after the `with tilekit.backend` block, or in another thread."""
+    if then is modes.DEFAULT:
+        return _AS_IT_IS
     names = "backend", "target", "exact_mma"
     changes = {name: value for name in names if (value := getattr(then, name))}
-    return modes.changed(**changes) if changes else nullcontext()  # any change leaves the warm path
+    return modes.changed(**changes) if changes else _AS_IT_IS  # any change leaves the warm path
 
 
 def refuse_second_order(library: str) -> None:

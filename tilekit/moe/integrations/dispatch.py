@@ -26,12 +26,11 @@ def grouped_matmul(call: grouped.Call, stream: Any) -> Any:
         from . import torch_tracing
 
         return torch_tracing.grouped_matmul(call, stream)
-    if is_tensor(call.rows) and is_recorded(
-        (call.rows, *format_of(call.weights).arrays_of(call.weights))
-    ):
+    format = format_of(call.weights)
+    if is_tensor(call.rows) and is_recorded((call.rows, *format.arrays_of(call.weights))):
         from . import torch_autograd
 
-        return torch_autograd.grouped_matmul(call, stream)
+        return torch_autograd.grouped_matmul(call, format, stream)
     return grouped.forward(call, stream=stream).arrays["out"]
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...core import modes
 from ...ops import torch_op
-from ..formats import format_of
+from ..formats import Format
 from ..plans import gating, grouped, passes
 from ..plans.call import Call, Operands
 from . import torch_passes
@@ -56,10 +56,11 @@ def gate(logits: Tensor, bias: Any, rule: gating.Rule, stream: Any) -> tuple[Ten
         return _Gating.apply(logits, (bias, rule, stream))  # in a tuple, the bias is no input
 
 
-def grouped_matmul(call: grouped.Call, stream: Any) -> Tensor:
-    torch_passes.refuse_frozen("weights", call.weights)
+def grouped_matmul(call: grouped.Call, format: type[Format], stream: Any) -> Tensor:
+    if not format.is_trainable:
+        torch_passes.refuse_frozen("weights", call.weights)
     with torch_op.made_current(stream, call.rows):
-        return _GroupedMatmul.apply(call.rows, call.weights, call, stream)
+        return _GroupedMatmul.apply(call.rows, call.weights, (call, format, stream))
 
 
 def forward_and_save(ctx: Any, call: Call, wanted: Sequence[bool], stream: Any) -> Tensor:
@@ -114,8 +115,10 @@ class _Gating(torch.autograd.Function):
 
 class _GroupedMatmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weights: Any, call: grouped.Call, stream: Any) -> Tensor:
-        ctx.format, ctx.modes = format_of(weights), modes.current.get()
+    def forward(
+        ctx: Any, rows: Tensor, weights: Any, rest: tuple[grouped.Call, Any, Any]
+    ) -> Tensor:
+        (call, ctx.format, stream), ctx.modes = rest, modes.current.get()
         kept = rows if ctx.needs_input_grad[1] else None
         ctx.save_for_backward(kept, call.ends, *ctx.format.arrays_of(weights))
         return grouped.forward(call, stream=stream).arrays["out"]
@@ -127,4 +130,4 @@ class _GroupedMatmul(torch.autograd.Function):
         call = grouped.Call(rows, ctx.format.from_arrays(arrays), ends, True)
         with torch_op.as_in_forward(ctx.modes):
             found = torch_passes.grouped_backward(call, gradient, ctx.needs_input_grad[0])
-        return *found, None, None
+        return *found, None
