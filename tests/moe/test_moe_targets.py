@@ -132,6 +132,15 @@ def test_hoppers_tiles_where_gathered_rows_are_scattered_again():
     assert_pipelined(reports)
 
 
+@pytest.mark.parametrize("experts", [64, 1023])
+@pytest.mark.exhaustive
+def test_listing_the_runs_of_sorted_rows_spills_nothing(experts):
+    rows, weights = ArraySpec((9000, 256), "bfloat16"), ArraySpec((experts, 256, 256), "bfloat16")
+    call = grouped.Call(rows, weights, ArraySpec(experts, "int32"), False)
+    reports = inspected("sm_90", [grouped.check_backward(call, rows, False)])
+    assert [report.key.kernel for report in reports] == ["cut_into_blocks", "weight_gradient"]
+
+
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.exhaustive
 def test_hoppers_tiles_for_transposed_weights(interleaved):

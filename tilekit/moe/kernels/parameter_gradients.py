@@ -10,7 +10,7 @@ from ..common.addressing import ZERO, Int, indices, load_floats, load_rows
 from ..common.chaining import follow_previous
 from ..common.configs import WeightGradientConfig
 
-RUNS_PER_BLOCK = 8
+RUNS_PER_BLOCK = 16
 
 
 @tile_kernel(do_not_specialize=("slots", "owners", "edges", "block_rows", "steps"))
@@ -37,25 +37,22 @@ def find_runs(
 def order_runs(edges: ct.Array, runs: ct.Array, BUCKETS: Int) -> None:
     follow_previous()
     bucket = indices(0, BUCKETS)
-    list_runs(runs, ct.gather(edges, 2 * bucket), ct.gather(edges, 2 * bucket + 1))
+    list_run(runs, ct.gather(edges, 2 * bucket), ct.gather(edges, 2 * bucket + 1))
 
 
-def list_runs(runs: ct.Array, firsts: ct.Tile, ends: ct.Tile) -> None:
-    """Lists this block's experts, each with its first row and its number of rows, busiest first.
+def list_run(runs: ct.Array, firsts: ct.Tile, ends: ct.Tile) -> None:
+    """Block `e` enters expert `e` with its first row and its number of rows, the busiest first.
 
     Work that starts in this order does not end with one multiprocessor on the longest sum.
     """
-    expert = indices(ct.bid(0) * RUNS_PER_BLOCK, RUNS_PER_BLOCK)[:, None]
-    rival = indices(0, firsts.shape[0])[None, :]
-    counts = ct.where(rival < runs.shape[0], (ends - firsts)[None, :], -1)
-
-    def total(where: ct.Tile, values: ct.Tile | int) -> ct.Tile:
-        return ct.sum(ct.where(where, values, 0), axis=1, keepdims=True)
-
-    first, count = total(rival == expert, firsts[None, :]), total(rival == expert, counts)
-    rank = total((counts > count) | ((counts == count) & (rival < expert)), 1)
-    for column, values in ct.static_iter(enumerate((expert, first, count))):
-        ct.scatter(runs, (rank, column), values, mask=expert < runs.shape[0])
+    expert, rival = ct.bid(0), indices(0, firsts.shape[0])
+    counts = ct.where(rival < runs.shape[0], ends - firsts, -1)
+    first = ct.sum(ct.where(rival == expert, firsts, 0))
+    count = ct.sum(ct.where(rival == expert, counts, 0))
+    rank = ct.sum(ct.where((counts > count) | ((counts == count) & (rival < expert)), 1, 0))
+    if expert < runs.shape[0]:
+        for column, value in ct.static_iter(enumerate((expert, first, count))):
+            ct.scatter(runs, (rank, column), value)
 
 
 def _run(runs: ct.Array, rank: int) -> tuple[int, ...]:

@@ -20,7 +20,7 @@ from ...kernel import tile_kernel
 from ..common.addressing import ZERO, Int
 from ..common.chaining import follow_previous
 from ..common.configs import LEAST_COUNTED_ROWS, TALL_ROWS
-from .parameter_gradients import list_runs
+from .parameter_gradients import list_run
 
 CHUNK, CUT_BLOCKS = 128, 8
 SCAN_ROWS, SCAN_COLUMNS = 256, 8
@@ -242,7 +242,7 @@ def cut_into_blocks(
     if ct.bid(0) == 0:
         ct.scatter(owners, owners.shape[0] - 1, ct.sum(blocks))
     if runs is not None:
-        list_runs(runs, first, last)
+        list_run(runs, first, last)
 
 
 @tile_kernel(do_not_specialize=("owners", "window", "first", "end", "experts"))

@@ -147,6 +147,6 @@ class BackwardPass:
             edges = plan.workspace("edges", "int32", 2 * experts)
             args = *BLOCK_TABLES, edges, sorting.rows, sorting.slots.bit_length()
             plan.launch(parameter_gradients.find_runs, grid, *args, early=False)
-            runs = plan.workspace("runs", "int32", experts, 3)
-            plan.launch(parameter_gradients.order_runs, grid, edges, runs, count_buckets(experts))
+            runs, buckets = plan.workspace("runs", "int32", experts, 3), count_buckets(experts)
+            plan.launch(parameter_gradients.order_runs, (experts,), edges, runs, buckets)
         return Named("runs")

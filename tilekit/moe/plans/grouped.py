@@ -11,7 +11,7 @@ from ..common import checks
 from ..common.configs import CONTIGUOUS
 from ..common.sorting import BLOCK_TABLES, Sorting, count_buckets
 from ..formats import Stack
-from ..kernels import parameter_gradients, routing
+from ..kernels import routing
 from . import gemm
 from .call import row_dtypes
 from .gradients import BackwardPass
@@ -75,7 +75,7 @@ class Grouped(RoutedOperation):
             plan.workspace(name, "int32", plan.sorting.table_sizes[name])
         grid, runs = -(-blocks // routing.CUT_BLOCKS), None
         if lists_runs:
-            grid = max(grid, -(-self.experts // parameter_gradients.RUNS_PER_BLOCK))
+            grid = max(grid, self.experts)
             runs = plan.workspace("runs", "int32", self.experts, 3)
         plan.launch(
             routing.cut_into_blocks,
