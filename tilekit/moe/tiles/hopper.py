@@ -12,7 +12,7 @@ _LARGE = partial(Tiles, occupancy=1, warps=8, persistent=True, group=16)
 _FP8_64 = partial(_SMALL, 128, 128, 2, swap=False, latency=6, group=16)
 _UNPACKING_128 = partial(_LARGE, 128, 128, swap=True, persistent=False, latency=4)
 """At any other latency, tileiras would not pipeline NVFP4."""
-_GATHERED_128 = partial(_UNPACKING_128, occupancy=2, warps=4)
+_GATHERED_128 = partial(_UNPACKING_128, occupancy=2, warps=4, shrinks=True)
 _SHRINKING_64 = _SMALL(128, 128, 2, unroll=2, bounded=True, shrinks=True)
 _STREAMING = partial(_SMALL, 128, 128, unroll=2, shrinks=True, streams_scales=True)
 _MERGED = partial(_LOOPING, 128, 128, unroll=2, streams_scales=True, merged=True)
@@ -50,12 +50,12 @@ GEMM: Table = {
     "4-bit weights, unaligned scales, not short k": _WIDE,
     "4-bit weights, gathered, few scales": {64: _SHRINKING_64},
     "4-bit weights, gathered, not short k": {
-        128: _GATHERED_128(latency=None, shrinks=True, by_quarters=True, streams_scales=True),
+        128: _GATHERED_128(latency=None, by_quarters=True, streams_scales=True),
     },
     "4-bit weights, gathered": {
         **dict.fromkeys((16, 32), _SMALL(128, 128, 3, unroll=2, shrinks=True)),
         64: _STREAMING(2),
-        128: _GATHERED_128(latency=10, shrinks=True),
+        128: _GATHERED_128(latency=10),
     },
     # With more steps than are unrolled, these would spill.
     "4-bit weights, tiny k": {
