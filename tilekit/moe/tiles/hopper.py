@@ -124,3 +124,5 @@ GEMM: Table = {
     },
 }
 WEIGHT_GRADIENT = Tiles(256, 32, 1, 8, persistent=True, latency=6)
+RUN_OCCUPANCIES = 4, 5
+"""Of a decoding step's kernels for narrow weights, and for large experts of those. 6 may spill."""

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from types import ModuleType
 
 from ..common.configs import ALIGNED, Tiles, power_of_two
 from . import hopper, untuned
@@ -10,9 +11,13 @@ from .problem import Problem
 _BY_ARCHITECTURE = {"sm_90": hopper}
 
 
+def tables_of(architecture: str) -> ModuleType:
+    return _BY_ARCHITECTURE.get(architecture, untuned)
+
+
 def for_gemm(architecture: str, problem: Problem) -> Tiles | None:
     """Every problem has some, except for tall blocks."""
-    own = _BY_ARCHITECTURE.get(architecture, untuned).GEMM
+    own = tables_of(architecture).GEMM
     odd = (problem.meets(condition) for condition in untuned.ODD_LAYOUTS)
     return problem.look_up(untuned.ODD_LAYOUTS if any(odd) else own)
 
@@ -22,7 +27,7 @@ def for_weight_gradient(architecture: str, rows: int, m: int, n: int) -> tuple[i
     if m % ALIGNED or n % ALIGNED:
         height, tiles = 64, untuned.RAGGED
     else:
-        height, tiles = 128, _BY_ARCHITECTURE.get(architecture, untuned).WEIGHT_GRADIENT
+        height, tiles = 128, tables_of(architecture).WEIGHT_GRADIENT
     columns = min(tiles.columns, max(64, power_of_two(n)))
     tiles = replace(tiles, columns=columns, depth=math.gcd(tiles.depth, rows))
     return min(height, max(64, power_of_two(m))), tiles

@@ -29,3 +29,4 @@ GEMM: Table = {
     },
 }
 WEIGHT_GRADIENT = GEMM["dense"][64]
+RUN_OCCUPANCIES = None, None

@@ -1,17 +1,16 @@
-"""The tiles of a decoding step's matrix-vector kernels. Only Hopper's occupancy was tuned."""
+"""The tiles of a decoding step's matrix-vector kernels."""
 
 import math
 from typing import NamedTuple
 
 from ...arrays import ALIGNMENT
-from ...ops.plan import HOPPER, HOPPER_MULTIPROCESSORS
+from ...ops.plan import HOPPER_MULTIPROCESSORS
 from ..common.configs import power_of_two
 from ..formats import Stack
+from .shipped import tables_of
 
 _SHORT_ROW, _LONG_ROW, _LEAST_DEPTH = 512, 8192, 128
 _WARPS, _LEAST_RUNS, _PARTS = 4, 4, 4
-_OCCUPANCY, _OCCUPANCY_IF_LARGE = 4, 5
-"""Of narrow weights. 6 may spill."""
 _LARGE_EXPERT = 48 << 20
 
 
@@ -35,7 +34,8 @@ def for_first(architecture: str, stack: Stack, is_gated: bool) -> VectorTiles:
     tiles = _for_any(architecture, stack, lanes, height // lanes)
     depth = 2 * _longest_step(stack, lanes)
     if _is_tuned_fp8(stack, tiles) and is_gated and not k % depth:
-        return tiles._replace(depth=depth, occupancy=_OCCUPANCY, warps=2 * _WARPS)
+        usual, _ = tables_of(architecture).RUN_OCCUPANCIES
+        return tiles._replace(depth=depth, occupancy=usual, warps=2 * _WARPS)
     return tiles
 
 
@@ -46,8 +46,9 @@ def for_second(architecture: str, stack: Stack, top_k: int, tokens: int) -> Vect
     rows, depth = 2 * tiles.rows, tiles.depth // 2
     may_halve = tiles.depth == _longest_step(stack, lanes) and not n % rows
     if _is_tuned_fp8(stack, tiles) and may_halve and depth >= _LEAST_RUNS * stack.format.run:
-        is_one_wave = tokens * (n // tiles.rows) <= _OCCUPANCY * HOPPER_MULTIPROCESSORS
-        return tiles if is_one_wave else VectorTiles(rows, depth, tiles.parts, _OCCUPANCY)
+        usual, _ = tables_of(architecture).RUN_OCCUPANCIES
+        is_one_wave = tokens * (n // tiles.rows) <= usual * HOPPER_MULTIPROCESSORS
+        return tiles if is_one_wave else VectorTiles(rows, depth, tiles.parts, usual)
     return tiles
 
 
@@ -85,6 +86,6 @@ def _for_runs(stack: Stack, lanes: int, n: int) -> VectorTiles:
 def _occupancy(architecture: str, stack: Stack) -> int | None:
     """Runs that are not aligned go through shared memory, and need all the registers."""
     is_aligned = stack.values.alignment == ALIGNMENT and not stack.shape[2] % stack.format.run
-    if architecture != HOPPER or not is_aligned:
-        return None
-    return _OCCUPANCY_IF_LARGE if math.prod(stack.shape[1:]) >= _LARGE_EXPERT else _OCCUPANCY
+    usual, large = tables_of(architecture).RUN_OCCUPANCIES
+    own = large if math.prod(stack.shape[1:]) >= _LARGE_EXPERT else usual
+    return own if is_aligned else None
