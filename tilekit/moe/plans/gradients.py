@@ -21,6 +21,11 @@ _FEW_TILES, _LONG_SUM = 8 * HOPPER_MULTIPROCESSORS, 3072
 """A persistent grid deals out few long tiles badly, once the experts' loads differ."""
 
 
+def runs_table(plan: RoutedPlan) -> Named:
+    """The workspace that `list_run` fills."""
+    return plan.workspace("runs", "int32", plan.experts, 3)
+
+
 @dataclass
 class BackwardPass:
     """Adds the steps of one backward pass to a plan. All its workspaces are in slot order."""
@@ -147,6 +152,6 @@ class BackwardPass:
             edges = plan.workspace("edges", "int32", 2 * experts)
             args = *BLOCK_TABLES, edges, sorting.rows, sorting.slots.bit_length()
             plan.launch(parameter_gradients.find_runs, grid, *args, early=False)
-            runs, buckets = plan.workspace("runs", "int32", experts, 3), count_buckets(experts)
+            runs, buckets = runs_table(plan), count_buckets(experts)
             plan.launch(parameter_gradients.order_runs, (experts,), edges, runs, buckets)
         return Named("runs")

@@ -14,7 +14,7 @@ from ..formats import Stack
 from ..kernels import routing
 from . import gemm
 from .call import row_dtypes
-from .gradients import BackwardPass
+from .gradients import BackwardPass, runs_table
 from .routed import RoutedOperation, RoutedPlan
 
 
@@ -75,8 +75,7 @@ class Grouped(RoutedOperation):
             plan.workspace(name, "int32", plan.sorting.table_sizes[name])
         grid, runs = -(-blocks // routing.CUT_BLOCKS), None
         if lists_runs:
-            grid = max(grid, self.experts)
-            runs = plan.workspace("runs", "int32", self.experts, 3)
+            grid, runs = max(grid, self.experts), runs_table(plan)
         plan.launch(
             routing.cut_into_blocks,
             (grid,),
