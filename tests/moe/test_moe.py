@@ -137,7 +137,7 @@ def test_routing_is_a_stable_sort(routing):
     [([64, 0, 1, 9], [0, 63, 55]), ([65, 3, 60, 9], [0, 63, 61, 4, 55]), ([127, 256], [1, 0, 0])],
     ids=["one chunk", "two chunks", "full blocks"],
 )
-def test_a_tall_blocks_last_slot_counts_its_padding(rng, counts, padding):
+def test_from_64_slots_a_blocks_last_one_counts_its_padding(rng, counts, padding):
     ids = rng.permutation(np.arange(len(counts)).repeat(counts))
     slots, owners, *_ = MoeRouting(ids[:, None], len(counts) - 1)._tables
     last = slots.reshape(len(owners) - 1, -1)[: owners[-1], -1]

@@ -29,7 +29,7 @@ def round_rows(
     """The rows in FP8, their scales, and their `routes_per_row`."""
     height, k = plan.arrays[x].shape
     routes_per_row = 1 if routes_per_row == CONTIGUOUS else routes_per_row
-    # Tall tiles gain more from TMA than a sorted copy of the input costs.
+    # From this height, tiles gain more from TMA than a sorted copy of the input costs.
     is_sorted = routes_per_row == SORTED or sorting.rows >= LEAST_COUNTED_ROWS
     rows = height
     height = sorting.slots if is_sorted else height
