@@ -6,7 +6,7 @@ One block adds up all of an element, in slot order, so the bits never vary.
 import cuda.tile as ct
 
 from ...kernel import tile_kernel
-from ..common.addressing import ZERO, Int, indices, load_floats, load_rows
+from ..common.addressing import ZERO, Int, divided, indices, load_floats, load_rows
 from ..common.chaining import follow_previous
 from ..common.configs import WeightGradientConfig
 
@@ -72,19 +72,21 @@ def weight_gradient(
     BM, BN, BK = config.rows, tiles.columns, tiles.depth
     height, columns = ct.cdiv(config.m, BM), ct.cdiv(config.n, BN)
 
-    def compute(tile: int) -> None:
-        expert, first, count = _run(runs, tile // (height * columns))
+    def run_of(tile: int) -> tuple[int, ...]:
+        return _run(runs, min(divided(tile, height * columns)[0], out.shape[0] - 1))
+
+    def compute(tile: int, expert: int, first: int, count: int) -> None:
         # The blocks that run together share the shorter side in L2.
-        within = tile % (height * columns)
+        within = divided(tile, height * columns)[1]
         if height * BM < columns * BN:
-            m, n = within % height, within // height
+            n, m = divided(within, height)
         else:
-            m, n = within // columns, within % columns
+            m, n = divided(within, columns)
         acc = ct.zeros((BM, BN), ct.float32)
         start = first // BK if config.is_padded else 0
         lefts = left if config.is_padded else left.slice(0, first, first + count)
         rights = right if config.is_padded else right.slice(0, first, first + count)
-        for k in range(start, start + ct.cdiv(count, BK)):
+        for k in range(start, start + divided(count + BK - 1, BK)[0]):
             a = ct.load(lefts, (k, m), (BK, BM), padding_mode=ZERO, latency=tiles.latency)
             b = ct.load(rights, (k, n), (BK, BN), padding_mode=ZERO, latency=tiles.latency)
             acc = ct.mma(a.transpose(), b, acc)
@@ -94,13 +96,17 @@ def weight_gradient(
         # The tiles get shorter, so every other round deals them out backwards.
         total, blocks = out.shape[0] * height * columns, ct.num_blocks(0)
 
-        def place(turn: int) -> int:
-            return ct.where(turn % 2 == 0, ct.bid(0), blocks - 1 - ct.bid(0))
+        def tile_at(turn: int) -> int:
+            return turn * blocks + ct.where(turn & 1 == 0, ct.bid(0), blocks - 1 - ct.bid(0))
 
-        for turn in range(total // blocks + (place(total // blocks) < total % blocks)):
-            compute(turn * blocks + place(turn))
+        # Each run is read a tile ahead, so the tensor cores do not wait for it.
+        run = run_of(tile_at(0))
+        for turn in range(total // blocks + (tile_at(total // blocks) < total)):
+            following = run_of(tile_at(turn + 1))
+            compute(tile_at(turn), *run)
+            run = following
     else:
-        compute(ct.bid(0))
+        compute(ct.bid(0), *run_of(ct.bid(0)))
 
 
 @tile_kernel(do_not_specialize=("runs", "slots", "route_weights", "out"))
