@@ -1,7 +1,7 @@
 """The launches that the backward passes of the matmul and of the layer share."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ...core.backend import LARGEST_GRID, LARGEST_GRID_SIDE
 from ...ops.plan import HOPPER_MULTIPROCESSORS, Named, Spec, tall_grid
@@ -17,8 +17,8 @@ from .routed import RoutedPlan
 _ROW_SLOTS, _ROW_WIDTH = 4, 256
 _SORT_SLOTS, _SORT_WIDTH = 16, 256
 _BIAS_SLOTS, _BIAS_WIDTH = 64, 64
-_FEW_TILES, _LONG_SUM = 8 * HOPPER_MULTIPROCESSORS, 3072
-"""A persistent grid deals out few long tiles badly, once the experts' loads differ."""
+_FEW_WEIGHTS, _LONG_SUM = 8 * HOPPER_MULTIPROCESSORS * 128 * 256, 3072
+"""In a few waves of long tiles, the busiest expert's would end long after the others."""
 
 
 def runs_table(plan: RoutedPlan) -> Named:
@@ -127,12 +127,15 @@ class BackwardPass:
         plan, experts = self.plan, self.plan.experts
         operands = (x, gradient) if stack.transposed else (gradient, x)
         m, n = (plan.arrays[operand].shape[1] for operand in operands)
+        is_small = experts * m * n <= _FEW_WEIGHTS
         height, tiles = shipped.for_weight_gradient(
-            plan.machine.architecture, plan.sorting.rows if self.is_padded else FULL_ROWS, m, n
+            plan.machine.architecture,
+            plan.sorting.rows if self.is_padded else FULL_ROWS,
+            m,
+            n,
+            few_and_long=is_small and plan.sorting.routes > _LONG_SUM * experts,
         )
         count = experts * -(-m // height) * -(-n // tiles.columns)
-        if count <= _FEW_TILES and plan.sorting.routes > _LONG_SUM * experts:
-            tiles = replace(tiles, persistent=False)
         kernel, tiles, grid = gemm.spread(plan, parameter_gradients.weight_gradient, tiles, count)
         out = plan.array(f"{stack.name}_gradient", self.dtype, experts, m, n)
         config = WeightGradientConfig(m, n, height, tiles, self.is_padded)

@@ -124,5 +124,7 @@ GEMM: Table = {
     },
 }
 WEIGHT_GRADIENT = Tiles(256, 32, 1, 8, persistent=True, latency=6)
+LONG_WEIGHT_GRADIENT = Tiles(128, 32, 2, 4)
+"""For few tiles with long sums, which must be narrow and start as multiprocessors come free."""
 RUN_OCCUPANCIES = 4, 5
 """Of a decoding step's kernels for narrow weights, and for large experts of those. 6 may spill."""

@@ -22,12 +22,15 @@ def for_gemm(architecture: str, problem: Problem) -> Tiles | None:
     return problem.look_up(untuned.ODD_LAYOUTS if any(odd) else own)
 
 
-def for_weight_gradient(architecture: str, rows: int, m: int, n: int) -> tuple[int, Tiles]:
+def for_weight_gradient(
+    architecture: str, rows: int, m: int, n: int, few_and_long: bool
+) -> tuple[int, Tiles]:
     """A tile's rows, and the rest of it. Its depth divides `rows`, so it spans no two experts."""
     if m % ALIGNED or n % ALIGNED:
         height, tiles = 64, untuned.RAGGED
     else:
-        height, tiles = 128, tables_of(architecture).WEIGHT_GRADIENT
+        tables = tables_of(architecture)
+        height, tiles = 128, tables.LONG_WEIGHT_GRADIENT if few_and_long else tables.WEIGHT_GRADIENT
     columns = min(tiles.columns, max(64, power_of_two(n)))
     tiles = replace(tiles, columns=columns, depth=math.gcd(tiles.depth, rows))
     return min(height, max(64, power_of_two(m))), tiles

@@ -28,5 +28,5 @@ GEMM: Table = {
         128: Tiles(128, 64, 1, 8, group=8),
     },
 }
-WEIGHT_GRADIENT = GEMM["dense"][64]
+WEIGHT_GRADIENT = LONG_WEIGHT_GRADIENT = GEMM["dense"][64]
 RUN_OCCUPANCIES = None, None
