@@ -61,7 +61,7 @@ def store(out: ct.Array, at: GemmTile, part: Part, span: Span, piece: int, resul
         view, row = _in_slot_order(out, at, part, width)
         view.store((row, at.n), ordered)
     elif config.contiguous_out:
-        if span[0] < span[1]:
+        if at.tiles.persistent or span[0] < span[1]:  # only the others meet unused blocks
             ct.store(out.slice(0, *span), (part.top // part.height, at.n), result)
     else:
         row = part.routes * config.pieces + piece
