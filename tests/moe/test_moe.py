@@ -17,6 +17,7 @@ from tilekit.moe import (
     warmup_routed_grouped_matmul,
     warmup_token_counts,
 )
+from tilekit.moe.common.sorting import Sorting
 from tilekit.moe.kernels.gemm import grouped_gemm
 from tilekit.testing.strategies import moe_routings
 
@@ -124,11 +125,12 @@ def test_routing_is_a_stable_sort(routing):
     if ids.size:
         buckets = np.where((flat >= 0) & (flat < experts), flat, experts)
         slots, owners, positions, *_ = built._tables
-        rows = len(slots) // (len(owners) - 1)
+        rows = Sorting.of(ids.size, experts).rows
         assert slots[slots >= 0].tolist() == np.argsort(buckets, kind="stable").tolist()
         assert slots[positions].tolist() == list(range(ids.size))
         assert (owners[positions // rows] == buckets).all()
         assert owners[-1] == (owners[:-1] >= 0).sum()
+        assert rows < 64 or owners[-2] == -1 - (owners[:-1] == experts).sum()
 
 
 @both
@@ -140,7 +142,7 @@ def test_routing_is_a_stable_sort(routing):
 def test_from_64_slots_a_blocks_last_one_counts_its_padding(rng, counts, padding):
     ids = rng.permutation(np.arange(len(counts)).repeat(counts))
     slots, owners, *_ = MoeRouting(ids[:, None], len(counts) - 1)._tables
-    last = slots.reshape(len(owners) - 1, -1)[: owners[-1], -1]
+    last = slots.reshape(len(owners) - 2, -1)[: owners[-1], -1]
     assert np.maximum(-last, 0).tolist() == padding
 
 

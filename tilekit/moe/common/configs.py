@@ -14,7 +14,7 @@ UNPADDED = -2
 ALIGNED = 8
 """16-bit elements in 16 bytes. Rows of another length cannot be copied asynchronously."""
 LEAST_COUNTED_ROWS = 64
-"""A routing's blocks of this height or more count their padding. See `kernels/routing.py`."""
+"""From this height, `kernels/routing.py` counts the padding and the inactive blocks."""
 FULL_ROWS, TALL_ROWS = 128, 160
 """A tall tile covers a full block and the few routes that overflow it."""
 EVERY_BLOCK, PLAIN_BLOCKS, TALL_BLOCKS = "every", "plain", "tall"

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ...ops.plan import Named
-from .configs import FULL_ROWS
+from .configs import FULL_ROWS, LEAST_COUNTED_ROWS
 
 TABLES = ("slots", "owners", "positions", "queue")
 """`kernels/routing.py` says what they hold. Only some routings have the last."""
@@ -49,5 +49,6 @@ class Sorting(NamedTuple):
 
     @property
     def table_sizes(self) -> dict[str, int]:
-        sizes = self.slots, self.blocks + 1, self.routes, *[self.blocks + 2] * self.has_queue
+        owners = self.blocks + 1 + (self.rows >= LEAST_COUNTED_ROWS)
+        sizes = self.slots, owners, self.routes, *[self.blocks + 2] * self.has_queue
         return dict(zip(TABLES, sizes, strict=False))

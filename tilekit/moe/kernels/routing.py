@@ -2,8 +2,9 @@
 
     slots[s]       the route in slot s, or a negative number for padding. From LEAST_COUNTED_ROWS,
                    padding in a block's last slot is minus the block's number of padding slots
-    owners[b]      the expert of block b; `experts` for inactive routes; -1 if the block is unused.
-                   One more entry holds the number of blocks in use
+    owners[b]      the expert of block b; `experts` for inactive routes, which come last; negative
+                   if the block is unused. The last entry is the number of blocks in use. From
+                   LEAST_COUNTED_ROWS, the one before it is -1 less the number of inactive blocks
     positions[r]   the slot of route r
     queue          the numbers of plain and of tall blocks, then the plain ones, and from the end
                    the tall ones. A block is tall if its expert ends a few slots into the next
@@ -76,6 +77,12 @@ def _count_padding(slots: ct.Array, end: ct.Tile, is_end: ct.Tile, ROWS: int) ->
     ct.scatter(slots, end + padding - 1, -padding, mask=is_end & (padding > 0))
 
 
+def _count_blocks(owners: ct.Array, blocks: ct.Tile, is_inactive: ct.Tile, ROWS: int) -> None:
+    ct.scatter(owners, owners.shape[0] - 1, ct.sum(blocks))
+    if ROWS >= LEAST_COUNTED_ROWS:
+        ct.scatter(owners, owners.shape[0] - 2, -1 - ct.sum(ct.where(is_inactive, blocks, 0)))
+
+
 @tile_kernel(do_not_specialize=_VARYING, num_worker_warps=4)
 def route_one_chunk(
     ids: ct.Array,
@@ -100,7 +107,7 @@ def route_one_chunk(
     opener = ct.where(opens_block, bucket, experts + 1)
     slot = _count(opener[None, :] < bucket[:, None]) * ROWS + rank
     _place(slots, owners, positions, route, bucket, slot, ROWS)
-    ct.scatter(owners, owners.shape[0] - 1, ct.sum(opens_block.astype(ct.int32)))
+    _count_blocks(owners, opens_block.astype(ct.int32), bucket == experts, ROWS)
     if ROWS >= LEAST_COUNTED_ROWS:
         _count_padding(slots, slot + 1, (bucket >= 0) & (rank + 1 == _count(_same(bucket))), ROWS)
 
@@ -194,7 +201,7 @@ def place_routes(
     slot = ct.gather(first_slots, (chunk, bucket)) + rank
     _place(slots, owners, positions, route, bucket, slot, ROWS)
     if chunk == 0:
-        ct.scatter(owners, owners.shape[0] - 1, ct.sum(blocks))
+        _count_blocks(owners, blocks, ct.arange(BUCKETS, dtype=ct.int32) == experts, ROWS)
         if ROWS >= LEAST_COUNTED_ROWS:
             _count_padding(slots, first * ROWS + totals, totals > 0, ROWS)
     if queue is not None:
@@ -237,10 +244,10 @@ def cut_into_blocks(
     route = slot + of_its_bucket(first - (after - blocks) * ROWS)
     routes_after = of_its_bucket(last) - 1 - route
     ct.scatter(slots, slot, ct.where(routes_after >= 0, route, max(routes_after, -ROWS)))
-    is_block = block[:, None] < owners.shape[0] - 1
+    is_block = block[:, None] * ROWS < slots.shape[0]
     ct.scatter(owners, block[:, None], of_its_bucket(bucket + 1) - 1, mask=is_block)
     if ct.bid(0) == 0:
-        ct.scatter(owners, owners.shape[0] - 1, ct.sum(blocks))
+        _count_blocks(owners, blocks, bucket == ends.shape[0], ROWS)
     if runs is not None:
         list_run(runs, first, last)
 

@@ -84,9 +84,10 @@ def candidates(gemm: Gemm) -> list[Tiles]:
 
 def _search(operation: Any, tokens: int, work: Any, gemm: Gemm) -> Outcome:
     tables = _tables(operation, tokens)
+    used = int(tables["owners"][-1])
     if "window" in gemm.arrays:  # the first one stands for all
         experts = work.arrays[gemm.arrays[2]].shape[0]
-        within = np.count_nonzero(tables["owners"][:-1] < experts)
+        within = np.count_nonzero(tables["owners"][:used] < experts)
         tables["window"] = np.array([0, within, 0, experts], np.int32)
     names = (name for own in gemm.arrays for name in (own if type(own) is tuple else [own]))
     filled = {
@@ -95,7 +96,7 @@ def _search(operation: Any, tokens: int, work: Any, gemm: Gemm) -> Outcome:
         if name and name not in tables
     }
     arrays = substituted(gemm.arrays, filled | tables)
-    blocks = min(gemm.blocks, len(tables["owners"]) - 1)
+    blocks = min(gemm.blocks, used)
     alone = replace(gemm.config, share=gemm.problem.share)
 
     def grid(values: dict[str, Any]) -> int:
@@ -118,8 +119,8 @@ def _tables(operation: Any, tokens: int) -> dict[str, Any]:
     ids = np.argsort(-scores)[:, np.arange(operation.top_k) % experts].astype(np.int32, order="C")
     tables = routing.run(ids, experts).arrays
     # Some tiles fill the unused blocks and some skip them, which would count as disagreeing.
-    used = tables["owners"][-1:]
-    return tables | {"owners": np.concatenate([tables["owners"][: used[0]], used])}
+    used = tables["owners"][-1]
+    return tables | {"owners": np.array([*tables["owners"][:used], -1, used], np.int32)}
 
 
 def _filled(name: str, spec: Spec, format: Format) -> np.ndarray:
