@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -20,6 +22,8 @@ from tilekit.moe import (
     warmup_token_counts,
 )
 from tilekit.moe.formats import checked, fp8
+from tilekit.moe.kernels.scheduling import leaves_inactive
+from tilekit.ops.plan import Machine
 from tilekit.testing.strategies import moe_routings
 
 TOKEN_ROWS = MoeInputMode.TOKEN_ROWS
@@ -169,6 +173,20 @@ def test_under_torch_compile(device):
     problem = Fp8Problem.random(device, hidden=32, inner=48)
     compiled = torch.compile(problem.call, fullgraph=True, backend="aot_eager")
     assert_same_bits(problem.solve(call=compiled), problem.solve())
+
+
+@pytest.mark.parametrize("inactive", [0, 1, 300, 420])
+def test_a_very_short_gemm_leaves_out_inactive_blocks_in_eager_and_compiled_calls(device, inactive):
+    """An op's tables are longer than the others, and the blocks are counted at their end."""
+    problem = Fp8Problem.random(device, 210, 2, 2, hidden=272, inner=128, biased=True)
+    problem.ids.remainder_(2).view(-1)[:inactive] = -1
+    last = problem.plan(Machine.of("sm_90")).gemms[-1]
+    assert leaves_inactive(last.config, last.tiles, None)
+    with tilekit.sanitize() if device == "cpu" else nullcontext():
+        out = problem.call(problem.ids, problem.arrays)
+    assert not problem.check({"out": out})["out"][: inactive // 2].any()
+    compiled = torch.compile(problem.call, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(problem.ids, problem.arrays), out)
 
 
 @pytest.mark.parametrize(

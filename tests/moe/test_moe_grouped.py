@@ -73,6 +73,12 @@ def test_any_ends_with_ragged_or_transposed_weights(device, count, ends, is_ragg
     check(rows, weights.mT.contiguous().mT, *rest)
 
 
+@pytest.mark.parametrize("ends", [[0, 0], [128, 300], [1, 299], [5, 40]])
+def test_full_blocks_give_zeros_for_none_some_or_all_of_their_rows(device, ends):
+    """The results have a whole tile of zeros across, and part of another."""
+    check(*problem(300, ends, device, n=264, k=40))
+
+
 def test_1023_experts_and_each_gradient_alone(device):
     arguments = problem(40, [0] * 1021 + [3, 39], device, 8, 8)
     check(*arguments, wanted=(True, False))

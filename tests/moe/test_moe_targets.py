@@ -126,9 +126,19 @@ def test_hoppers_tiles_where_gathered_rows_are_scattered_again():
     reports = inspected("sm_90", wanted, slice(1))
     assert tiles_of(reports) == set(hopper.GEMM["dense, gathered, scattered"].values())
     reports += inspected("sm_90", [passes.check_forward(call, None, True)], slice(1))
-    rows, ends = ArraySpec((4096, 2048), "bfloat16"), ArraySpec(8, "int32")
-    of_sorted = grouped.check(grouped.Call(rows, call.operands.weights, ends, False))
-    reports += inspected("sm_90", [of_sorted], slice(1, 2))
+    assert_pipelined(reports)
+
+
+@pytest.mark.exhaustive
+def test_hoppers_tiles_for_sorted_rows():
+    rows, weights = ArraySpec((32768, 2048), "bfloat16"), ArraySpec((8, 512, 2048), "bfloat16")
+    call = grouped.Call(rows, weights, ArraySpec(8, "int32"), False)
+    back = grouped.check_backward(call, ArraySpec((32768, 512), "bfloat16"), True)
+    reports = inspected("sm_90", [grouped.check(call), back], slice(1, None))
+    tables = [hopper.GEMM[f"dense, contiguous{kind}"] for kind in ("", ", short k")]
+    assert tiles_of(reports) == {own for table in tables for own in table.values()}
+    assert reports[-1].key.constants["config.tiles.columns"] == hopper.LONG_WEIGHT_GRADIENT.columns
+    assert reports[-1].blocks_per_multiprocessor >= hopper.LONG_WEIGHT_GRADIENT.occupancy
     assert_pipelined(reports)
 
 
@@ -155,6 +165,7 @@ def test_hoppers_fp8_tiles(per):
     others = [layer(TOKENS[16], inner=k, per=per) for k in (1024, 1152, 2176)]
     others.append(layer(TOKENS[64], inner=256, per=per, experts=128))
     others.append(layer(TOKENS[64], inner=8320, per=per))
+    others.append(layer(TOKENS[128], inner=512, per=per))
     reports = inspected("sm_90", forward(per=per))
     narrow = (layer(TOKENS[rows], 2048, 512, per) for rows in (64, 128))
     reports += inspected("sm_90", map(passes.check_forward, narrow), slice(2))
@@ -166,7 +177,7 @@ def test_hoppers_fp8_tiles(per):
     exceptions = {} if per == "block" else hopper.GEMM["fp8 input, not scaled along k"]
     gated = [", gated, scaled along k"] * (per == "block")
     after_halves = (f", after halves{k}" for k in ("", ", tiny k", ", long k"))
-    kinds = "", ", gathered", ", short k", ", in pieces", *after_halves, *gated
+    kinds = "", ", gathered", ", short k", ", very short k", ", in pieces", *after_halves, *gated
     tables = [hopper.GEMM[f"fp8 input{kind}"] | exceptions for kind in kinds]
     due = {own for table in tables for own in table.values()}
     assert entries_used(reports, due) == due

@@ -40,6 +40,8 @@ class Tiles:
     """Where each step has sums of its own, they are added just before the next one multiplies."""
     separate: bool = False
     """A persistent loop over tiles stays apart from the loop over steps, which tileiras merges."""
+    active_only: bool = False
+    """A persistent loop leaves out the inactive blocks, so all its tiles take the same steps."""
     unroll: int = 1
     """So many steps are loaded together. It serves where tileiras will not load a step ahead."""
     bounded: bool = False

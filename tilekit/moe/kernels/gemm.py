@@ -57,7 +57,7 @@ def grouped_gemm(
     columns = ct.cdiv(config.out_columns, width)
     DTYPE = ct.static_eval(getattr(ct, config.rounds_out_from, out.dtype))
     WHOLE = (BM, TALL_ROWS - BM) if config.share == TALL_BLOCKS else (BM,)
-    end_expert = weights.shape[0]
+    ALL_ACTIVE, end_expert = scheduling.leaves_inactive(config, tiles, window), weights.shape[0]
     if window is not None:
         first_expert, end_expert = tuple(
             ct.gather(window, i, check_bounds=False) for i in ct.static_iter(range(2, 4))
@@ -122,7 +122,8 @@ def grouped_gemm(
     def multiply(place: int, m: int, expert: int, span: Span, HEIGHTS: tuple[int, ...]) -> ct.Tile:
         """A tile of one or two parts. It gives the last one's results, for any rounding."""
         piece, n = divided(place, columns) if PIECES > 1 else (0, place)
-        active = (expert >= 0) & (expert < end_expert)
+        # tileiras fails on a short loop of dense steps if it can tell their number.
+        active = hidden_zero() == 0 if ALL_ACTIVE else (expert >= 0) & (expert < end_expert)
         if config.out_columns != N:
             active = active & (n * width < N)
         # With a bias, a strip would spill. So each tile loads its routes anew, and its bias late.
@@ -200,5 +201,7 @@ def grouped_gemm(
             gemm_rows.clear_after(out, at, parts[-1], width)
         return result
 
+    if ALL_ACTIVE:  # after the loop, this would make each tile wait for its stores to end
+        gemm_rows.clear_inactive(out, slots, *scheduling.inactive_blocks(owners), config)
     ACROSS = columns * PIECES if out_scales is None else N // format.rounded_columns
     scheduling.for_each_tile(compute, ACROSS, owners, queue, window, half, config, tiles)

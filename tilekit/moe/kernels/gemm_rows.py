@@ -3,13 +3,14 @@
 import cuda.tile as ct
 
 from ...compiler import frontend
-from ..common.addressing import ZERO, indices, segments, store_rows
+from ..common.addressing import ZERO, divided, indices, segments, store_rows
 from ..common.configs import CONTIGUOUS, SORTED, TALL_BLOCKS, TALL_ROWS, UNPADDED, GemmConfig
 from ..common.planes import in_planes, store_in_planes
 from ..formats.loading import GemmTile, Part
 
 Span = tuple[int, int]
 """Of contiguous or unpadded rows: those that belong to a block's routes."""
+_CLEARED = 32, 256
 
 
 def span_of(slots: ct.Array, m: int, config: GemmConfig) -> Span:
@@ -75,3 +76,19 @@ def clear_after(out: ct.Array, at: GemmTile, part: Part, width: int) -> None:
     if END < BM:
         rest, zeros = indices(at.m * BM + END, BM - END), ct.zeros((BM - END, width), out.dtype)
         store_rows(out, rest, rest >= 0, at.n, zeros, at.config.out_columns)
+
+
+def clear_inactive(
+    out: ct.Array, slots: ct.Array, first: int, count: int, config: GemmConfig
+) -> None:
+    """The whole grid stores zeros as the results of those blocks, whose rows follow on."""
+    (HEIGHT, WIDTH), N = _CLEARED, config.out_columns
+    top, end = first * config.rows, (first + count) * config.rows
+    if config.contiguous_out:
+        end = out.shape[0]
+        top = ct.gather(slots, top, mask=count > 0, padding_value=end)
+    ACROSS = ct.cdiv(N, WIDTH)
+    for tile in range(ct.bid(0), ct.cdiv(end - top, HEIGHT) * ACROSS, ct.num_blocks(0)):
+        step, n = divided(tile, ACROSS)
+        row = indices(top + step * HEIGHT, HEIGHT)
+        store_rows(out, row, row < end, n, ct.zeros(_CLEARED, out.dtype), N)

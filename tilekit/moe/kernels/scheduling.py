@@ -17,6 +17,7 @@ from ..common.chaining import follow_previous, wait_for_previous
 from ..common.configs import (
     AFTER_HALVES,
     EVERY_BLOCK,
+    LEAST_COUNTED_ROWS,
     ONE_HALF,
     PLAIN_BLOCKS,
     SORTED,
@@ -47,6 +48,20 @@ def takes_strips(config: GemmConfig, tiles: Tiles) -> bool:
     return tiles.persistent and (tiles.chained or config.share == AFTER_HALVES)
 
 
+def leaves_inactive(config: GemmConfig, tiles: Tiles, window: ct.Array | None) -> bool:
+    """Whether `for_each_tile` leaves out the inactive blocks, which then need their zeros."""
+    is_whole = config.share == EVERY_BLOCK and window is None and config.pieces == 1
+    is_in_order = config.contiguous_out or (config.sorted_out and config.rows >= LEAST_COUNTED_ROWS)
+    loops = tiles.persistent and not tiles.chained
+    return tiles.active_only and loops and is_whole and is_in_order and config.activation is None
+
+
+def inactive_blocks(owners: ct.Array) -> tuple[int, int]:
+    """The first of them, and their number."""
+    count = -1 - ct.gather(owners, owners.shape[0] - 2, check_bounds=False)
+    return ct.gather(owners, owners.shape[0] - 1, check_bounds=False) - count, count
+
+
 def for_each_tile(
     compute: Callable[[int, Places], None],
     ACROSS: int,
@@ -67,6 +82,8 @@ def for_each_tile(
         first, used = tuple(
             ct.gather(window, i, check_bounds=False) for i in ct.static_iter(range(2))
         )
+    elif leaves_inactive(config, tiles, window):
+        used = inactive_blocks(owners)[0]
     else:
         used = ct.gather(owners, owners.shape[0] - 1, check_bounds=False)
     if config.share == ONE_HALF:

@@ -10,6 +10,7 @@ _SMALL = partial(Tiles, warps=4, swap=True, group=32, chained=True)
 _LOOPING = partial(_SMALL, persistent=True, chained=False)
 _LARGE = partial(Tiles, occupancy=1, warps=8, persistent=True, group=16)
 _FP8_64 = partial(_SMALL, 128, 128, 2, swap=False, latency=6, group=16)
+_FP8_128 = partial(_LARGE, 128, 128, latency=10, group=8, serial=True)
 _UNPACKING_128 = partial(_LARGE, 128, 128, swap=True, persistent=False, latency=4)
 """At any other latency, tileiras would not pipeline NVFP4."""
 _GATHERED_128 = partial(_UNPACKING_128, occupancy=2, warps=4, shrinks=True)
@@ -37,11 +38,12 @@ GEMM: Table = {
     "fp8 input, after halves, long k": {16: _LOOPING(64, 128, 4, latency=10)},
     "fp8 input, after halves": {16: _SMALL(128, 128, 4, latency=6)},
     "fp8 input, short k": {16: _SMALL(64, 128, 4, persistent=True)},
+    "fp8 input, very short k": {128: _FP8_128(active_only=True)},  # with more steps it would spill
     "fp8 input": {
         16: _SMALL(64, 128, 4, latency=10, bounded=True),
         32: _LOOPING(128, 128, 3, latency=6),
         64: _LARGE(128, 128, occupancy=2, warps=4, latency=6, serial=True),
-        128: _LARGE(128, 128, latency=10, group=8, serial=True),
+        128: _FP8_128(),
     },
     # Preloaded scales take shared memory, and where a block lacks that, tileiras drops `occupancy`.
     "4-bit weights, few blocks": {16: _SMALL(64, 256, 2, unroll=2)},
@@ -106,7 +108,8 @@ GEMM: Table = {
     # taller ones, narrow tiles shorten the last wave, which skewed routing leaves nearly empty.
     "dense, few blocks, gathered": {16: _DEEP_16, 64: _SMALL(64, 64, 3, swap=False, group=16)},
     "dense, few blocks": {16: _DEEP_16, 64: _SMALL(64, 128, 3)},
-    "dense, contiguous, not short k": {128: _LARGE(256, 64, latency=6, group=8)},
+    "dense, contiguous, short k": {128: _LARGE(256, 64, group=8, active_only=True)},
+    "dense, contiguous": {128: _LARGE(256, 64, latency=6, group=8, active_only=True)},
     "dense, gathered": {
         16: _SMALL(64, 128, 3),
         32: _SMALL(64, 128, 3),
