@@ -109,7 +109,8 @@ class Torch(Library):
         if stream is not None:
             return super().record_allocation(*args)
         own = like, shape, self._dtype(dtype)
-        array = symbolic.effect("{}.new_empty({}, dtype={})", *own, example=True)
+        # torch parses a tuple faster by name than by position.
+        array = symbolic.effect("{}.new_empty(size={}, dtype={})", *own, example=True)
         return array, symbolic.effect("{}.data_ptr()", array, example=0)
 
     def _dtype(self, name: str) -> Any:
