@@ -254,16 +254,18 @@ def test_the_first_call_tunes_and_only_the_winner_is_warm():
 
 @gpu
 def test_the_whole_call_is_timed():
-    @autotune(Config.product(IDLE=[200_000, 0, 400_000]))
+    """The slowest is timed only once, so the gaps must outlast other processes' time slices."""
+
+    @autotune(Config.product(IDLE=[1, 0, 2]))
     def function(x, *, IDLE):
         with torch.cuda.stream(side):
             side.wait_stream(torch.cuda.default_stream())
-            torch.cuda._sleep(IDLE)
+            torch.cuda._sleep(IDLE * 50_000_000)
             bump[1](x, 1.0, 16)
         torch.cuda.default_stream().wait_stream(side)
 
     side, x = torch.cuda.Stream(), torch.zeros(16, device="cuda")
-    assert [trial.config.IDLE for trial in function.tune(x).trials] == [0, 200_000, 400_000]
+    assert [trial.config.IDLE for trial in function.tune(x).trials] == [0, 1, 2]
     assert not x.any()
 
 
