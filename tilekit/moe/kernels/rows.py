@@ -59,7 +59,7 @@ def sum_routes(
 
 
 def _owner(owners: ct.Array, block: int) -> int:
-    """-1 for a block that is unused, or past the last."""
+    """Negative for a block that is unused, or past the last."""
     is_block = block < owners.shape[0] - 1
     return owners.get_raw_memory().load_offset(block, mask=is_block, padding_value=-1)
 

@@ -120,6 +120,7 @@ def _tables(operation: Any, tokens: int) -> dict[str, Any]:
     tables = routing.run(ids, experts).arrays
     # Some tiles fill the unused blocks and some skip them, which would count as disagreeing.
     used = tables["owners"][-1]
+    # The -1 says that no block is inactive.
     return tables | {"owners": np.array([*tables["owners"][:used], -1, used], np.int32)}
 
 
