@@ -168,6 +168,7 @@ def _keep_alive(request: Request, handle: int, named: Stream | None, new: list[A
     if not model.library.current_stream():  # so it frees memory in no stream's order
         given = [view.array for view in request.views]
         symbolic.run(driver.keep_alive, model.device, handle, [given, new, tables])
+    # Asking about capture takes time. For a named stream, who manages it may differ at each call.
     if tables or named is not None or not model.library.manages_capture(None):
         place = model.device, handle, named
         symbolic.run(_keep_for_stream, model.library, *place, request.home, tables, new)
